@@ -1,0 +1,31 @@
+"""The sizes past which a call is refused."""
+
+import numbers
+
+MAX_HEAD_SIZE = 256
+MAX_TOKENS = 2**31 - 1
+MAX_DOCUMENTS = 2**20
+MAX_RANKS = 4096
+
+
+def is_integer(value: object) -> bool:
+    """True for Python and NumPy integers. A bool is nearly always a misplaced argument."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_world_size(world_size: int) -> int:
+    if not is_integer(world_size) or world_size < 1:
+        raise ValueError(f"world_size is {world_size!r}; pass the number of ranks, 1 or more")
+    if world_size > MAX_RANKS:
+        raise ValueError(
+            f"world_size is {world_size}, past the limit of {MAX_RANKS} ranks; use a smaller group"
+        )
+    return int(world_size)
+
+
+def check_rank(rank: int, world_size: int) -> int:
+    if not is_integer(rank) or not 0 <= rank < world_size:
+        raise ValueError(
+            f"rank is {rank!r}; pass the rank inside the group, from 0 to {world_size - 1}"
+        )
+    return int(rank)

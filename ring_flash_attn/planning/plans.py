@@ -1,0 +1,181 @@
+"""One rank's plan for a call: what it computes at each step, and what it sends and receives."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .boundaries import Array
+from .cache import Cache
+from .layout import Layout
+from .needs import needs
+from .runs import Runs
+from .spans import Block, Sight, Window
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A choice of rows from a tensor, in order."""
+
+    index: Array
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # As in `Spans`.
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def as_slice(self) -> slice | None:
+        """The same rows as a slice, if they are consecutive."""
+        first = int(self.index[0]) if len(self) else 0
+        return slice(first, first + len(self)) if (np.diff(self.index) == 1).all() else None
+
+
+class Own(NamedTuple):
+    """Some of this rank's own keys, and the peer at the other end of their transfer."""
+
+    peer: int
+    rows: Rows
+
+
+class Step(NamedTuple):
+    """A visit by another rank's keys, and this rank's part in the other visits of that step.
+
+    Keys travel during the step before; their gradients leave during the step after.
+    """
+
+    block: Block | None = None  # The visiting keys.
+    keys_from: int | None = None
+    lend: Own | None = None  # Own keys that set out for this step.
+    relay_to: int | None = None  # Where the previous step's visitors go on to.
+    sums_from: int | None = None  # Who has the visitors' gradients so far.
+    sums_to: int | None = None  # Who gets them once this rank has added its part.
+    collect: Own | None = None  # Gradients of own keys that come home after this step.
+
+
+class RingPlan(NamedTuple):
+    """For "ring" and "direct"."""
+
+    own: Block
+    steps: tuple[Step, ...]
+
+
+class GatherPlan(NamedTuple):
+    """For "allgather": every rank contributes `padded` rows, and one block covers them."""
+
+    block: Block
+    padded: int
+    keys: Rows  # The block's keys among the gathered rows.
+    heads: int  # How many K/V heads are gathered at a time.
+
+
+class UlyssesPlan(NamedTuple):
+    """For "ulysses": a team trades tokens for heads, then a ring runs between the teams."""
+
+    team: tuple[Own, ...]  # Each member, and where its tokens lie among the team's.
+    member: int
+    ring: RingPlan
+
+
+Plan: TypeAlias = RingPlan | GatherPlan | UlyssesPlan
+
+cache: Cache[Plan] = Cache()
+
+
+def plan(layout: Layout, rank: int, window: Window, strategy: str, degree: int = 1) -> Plan:
+    """`degree` is the heads gathered at a time for "allgather", and the team size for "ulysses"."""
+
+    def build() -> Plan:
+        runs, boundaries = layout._runs, layout._boundaries
+        if strategy == "allgather":
+            return _allgather(runs, boundaries, rank, window, degree)
+        if strategy == "ulysses":
+            return _ulysses(runs, boundaries, rank, window, degree)
+        route = _direct if strategy == "direct" else _ring
+        return route(runs, boundaries, rank, window)
+
+    return cache.get((layout, rank, window, strategy, degree), build, weight=layout.num_tokens)
+
+
+def needs_by_distance(runs: Runs, boundaries: Array, window: Window) -> Array:
+    """[o, d] says whether the rank d places after o needs o's keys."""
+    owner = np.arange(runs.world_size)[:, None]
+    return needs(runs, boundaries, window)[(owner + owner.T) % runs.world_size, owner]
+
+
+def ring_hops(runs: Runs, boundaries: Array, window: Window) -> Array:
+    """How far each rank's keys go round the ring: to the last rank that needs them."""
+    return (needs_by_distance(runs, boundaries, window) * np.arange(runs.world_size)).max(1)
+
+
+def _ring(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
+    world, hops = runs.world_size, ring_hops(runs, boundaries, window)
+    before, after = (rank - 1) % world, (rank + 1) % world
+    queries = Sight.of(runs.indices(rank), boundaries, window)
+    everything = Rows(np.arange(len(queries.token)))
+
+    steps = []
+    for distance in range(1, hops.max() + 1):
+        owner, step = (rank - distance) % world, Step()
+        if hops[owner] >= distance:
+            step = Step(
+                Block.of(queries, runs.indices(owner)),
+                keys_from=before,
+                sums_from=before if distance > 1 else None,
+                sums_to=after if hops[owner] > distance else owner,
+            )
+        if distance == 1 and hops[rank]:
+            step = step._replace(lend=Own(after, everything))
+        elif hops[(owner + 1) % world] >= distance:
+            step = step._replace(relay_to=after)
+        if hops[rank] == distance:
+            step = step._replace(collect=Own((rank + distance) % world, everything))
+        steps.append(step)
+    return RingPlan(Block.of(queries, queries.token), tuple(steps))
+
+
+def _direct(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
+    world, needed = runs.world_size, needs_by_distance(runs, boundaries, window)
+    queries = Sight.of(runs.indices(rank), boundaries, window)
+    audience = Sight.of(queries.token, boundaries, window.mirrored())
+
+    steps = []
+    for distance in (np.flatnonzero(needed[:, 1:].any(0)) + 1).tolist():
+        owner, reader, step = (rank - distance) % world, (rank + distance) % world, Step()
+        if needed[owner, distance]:
+            keys = runs.indices(owner)
+            seen = queries.among(keys).transposed
+            block = Block.of(queries, keys[seen.stop > seen.first])
+            step = Step(block, keys_from=owner, sums_to=owner)
+        if needed[rank, distance]:
+            seen = audience.among(runs.indices(reader))
+            lent = Own(reader, Rows(np.flatnonzero(seen.stop > seen.first)))
+            step = step._replace(lend=lent, collect=lent)
+        steps.append(step)
+    return RingPlan(Block.of(queries, queries.token), tuple(steps))
+
+
+def _allgather(runs: Runs, boundaries: Array, rank: int, window: Window, heads: int) -> GatherPlan:
+    queries = Sight.of(runs.indices(rank), boundaries, window)
+    keys = np.arange(queries.first[0], queries.stop[-1]) if runs.counts[rank] else queries.token
+    rows = Rows(gathered_rows(runs)[keys])
+    return GatherPlan(Block.of(queries, keys), int(runs.counts.max()), rows, heads)
+
+
+def gathered_rows(runs: Runs) -> Array:
+    """Where each token lands in an all-gather of shards that are padded to the longest."""
+    rows, padded = np.empty(runs.counts.sum(), np.int64), runs.counts.max()
+    for rank, count in enumerate(runs.counts):
+        rows[runs.indices(rank)] = rank * padded + np.arange(count)
+    return rows
+
+
+def _ulysses(runs: Runs, boundaries: Array, rank: int, window: Window, size: int) -> UlyssesPlan:
+    team, member = divmod(rank, size)
+    teams = Runs(runs.length, runs.owner // size, runs.world_size // size)
+    ring = _ring(teams, boundaries, team, window)
+    members = tuple(
+        Own(peer, Rows(np.searchsorted(ring.own.queries.token, runs.indices(peer))))
+        for peer in range(team * size, (team + 1) * size)
+    )
+    return UlyssesPlan(members, member, ring)

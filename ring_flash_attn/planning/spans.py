@@ -1,0 +1,130 @@
+"""Masks as spans: for each row of an attention matrix, the one range of columns that it sees.
+
+A query sees a range of global indices, and every rank keeps its tokens in global order. So among
+any rank's keys a query sees one range of rows, whatever the layout, the documents and the window.
+The kernels know no other kind of mask.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .boundaries import Array
+from .limits import MAX_TOKENS
+
+
+class Window(NamedTuple):
+    """How many tokens a query sees before and after itself, inside its document."""
+
+    left: int
+    right: int
+
+    @classmethod
+    def of(cls, causal: bool, window: Sequence[int] = (-1, -1)) -> "Window":
+        left, right = (MAX_TOKENS if side < 0 else min(side, MAX_TOKENS) for side in window)
+        return cls(left, 0 if causal else right)
+
+    def mirrored(self) -> "Window":
+        """From a key's side: how far away the queries that see it can be."""
+        return Window(self.right, self.left)
+
+
+class Sight(NamedTuple):
+    """Tokens in global order, each with the global range [first, stop) that it sees."""
+
+    token: Array
+    document: Array
+    first: Array
+    stop: Array
+
+    @classmethod
+    def of(cls, token: Array, boundaries: Array, window: Window) -> "Sight":
+        document = np.searchsorted(boundaries, token, side="right") - 1
+        first = np.maximum(boundaries[document], token - window.left)
+        stop = np.minimum(boundaries[document + 1], token + window.right + 1)
+        return cls(token, document, first, stop)
+
+    def among(self, others: Array) -> "Spans":
+        """What these tokens see of `others`, which are ascending global indices."""
+        first, stop = (np.searchsorted(others, x).astype(np.int32) for x in (self.first, self.stop))
+        return Spans(first, stop, len(others))
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Row i sees the columns [first[i], stop[i]). Neither array ever falls."""
+
+    first: Array
+    stop: Array
+    columns: int
+    # What the kernels derive from these spans, kept here so that it lives as long as the plan.
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def pairs(self) -> int:
+        return int((self.stop - self.first).sum(dtype=np.int64))
+
+    @cached_property
+    def transposed(self) -> "Spans":
+        """Column j is seen by the rows that have begun by j, less those that have ended."""
+        ended, begun = (
+            np.bincount(edge, minlength=self.columns + 1)[:-1].cumsum(dtype=np.int32)
+            for edge in (self.stop, self.first)
+        )
+        return Spans(ended, begun, len(self.first))
+
+    def halves(self) -> tuple["Spans", "Spans"]:
+        """The same pairs, split between earlier and later rows into about equal work."""
+        early = np.cumsum(self.stop - self.first, dtype=np.int64) <= self.pairs // 2
+        edges = self.first, self.stop
+        first, stop = (np.where(early, edge, np.int32(self.columns)) for edge in edges)
+        late_first, late_stop = (np.where(early, np.int32(0), edge) for edge in edges)
+        return Spans(first, stop, self.columns), Spans(late_first, late_stop, self.columns)
+
+    def tiled(self, size: int) -> "Tiling":
+        """Cut the rows into tiles of `size`."""
+        rows = len(self.first)
+        edges = np.zeros((2, -(-rows // size) * size), np.int32)
+        sees = self.stop > self.first
+        edges[0, :rows], edges[1, :rows] = self.first * sees, self.stop * sees
+        first, stop = edges.reshape(2, -1, size)
+
+        end = stop.max(1)
+        start = np.minimum(np.where(stop > 0, first, self.columns).min(1), end)
+        row = np.arange(len(end), dtype=np.int32) * size
+        table = np.stack([row, start, end, first.max(1), stop.min(1)], axis=1)
+        # Programs start in table order, so the short ones fill the gaps of the last wave.
+        table = table[np.argsort(start - end, kind="stable")]
+        return Tiling(table, int(np.count_nonzero(end)), edges.T)
+
+
+class Tiling(NamedTuple):
+    """The work table of a kernel: a program takes one tile of rows and loops over its columns."""
+
+    # A line for each tile, longest first: (row, start, stop, clear_start, clear_stop). Some row
+    # sees each end of [start, stop). All see [clear_start, clear_stop), which needs no mask, and
+    # no span begins after clear_start.
+    table: Array
+    busy: int  # The leading lines that have any column.
+    edges: Array  # (first, stop) of every row, padded to whole tiles. (0, 0) if it sees nothing.
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One kernel launch: a rank's queries against the keys that it holds at that moment."""
+
+    queries: Sight
+    keys: Array  # Global indices, as ALiBi and dropout need them.
+    spans: Spans
+
+    @classmethod
+    def of(cls, queries: Sight, keys: Array) -> "Block":
+        return cls(queries, keys.astype(np.int32), queries.among(keys))
+
+    @cached_property
+    def halves(self) -> tuple["Block", "Block"]:
+        early, late = (Block(self.queries, self.keys, spans) for spans in self.spans.halves())
+        return early, late
