@@ -1,0 +1,132 @@
+"""`attention`, `gather` and `merge`. docs/semantics.md defines what their arguments mean."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernels.merge import merge_rows
+from .op.call import Arguments, Sharding
+from .op.examine import check_like
+from .op.registered import attend
+from .op.run import result_shapes
+from .parallel import gather as collective
+from .parallel.transport import Ranks, group_name
+from .planning.layout import Layout
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    *,
+    group: Any = None,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    deterministic: bool = False,
+    strategy: str = "auto",
+    backend: str = "auto",
+    check: bool = True,
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention over a sequence that is split across the ranks of `group`.
+
+    Every rank calls it with its own tokens, and gets the result for those tokens.
+
+    Args:
+        q: `[tokens, heads, size]` or `[batch, tokens, heads, size]`, with any strides.
+        k: Like `q`, with a number of heads that divides `q`'s.
+        v: Like `k`, with a head size of its own.
+        layout: Which tokens each rank holds. A token sees only its own document.
+        group: A process group or 1-D `DeviceMesh`. By default all ranks, if there are any.
+        causal: A token sees no later token.
+        window: How far a token sees to the left and right, inclusive; -1 is unbounded.
+        scale: The factor of `q . k`. By default `size ** -0.5`.
+        softcap: If positive, scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[heads]`, or a row of them for each batch row or document.
+        sinks: `[heads]`: one more logit in every row, which has no value.
+        dropout_p: The share of weights to drop. The mask is the same however the tokens are split.
+        seed: For dropout. By default the first rank draws one from the generator of `q`'s device.
+        deterministic: Give the same bits on every run.
+        strategy: "ring", "direct", "allgather" or "ulysses"; "auto" chooses.
+        backend: "hopper", "triton" or "torch"; "auto" takes the fastest that can do the call.
+        check: Compare the arguments between the ranks first. Without it, a mismatch can hang.
+        return_lse: Return the rows' log-sum-exp too.
+
+    Returns:
+        `out`, shaped like `q` with `v`'s head size; or with `return_lse`, `(out, lse)`, where `lse`
+        is `[heads, tokens]` or `[batch, heads, tokens]` in fp32. Both are differentiable.
+
+    Raises:
+        ValueError: On every rank, if any rank's input is bad or the ranks disagree.
+    """
+    arguments, sharding = Arguments(), Sharding("layout")
+    if isinstance(layout, Layout):
+        sharding = Sharding("layout", layout._code)
+    else:
+        arguments.complain("layout", layout, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
+    return_lse = arguments.flag("return_lse", return_lse)
+    call = arguments.call(
+        q,
+        k,
+        v,
+        sharding,
+        group=group,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seed=seed,
+        deterministic=deterministic,
+        strategy=strategy,
+        backend=backend,
+        check=check,
+    )
+    out, lse = attend(call)
+    return (out, lse) if return_lse else out
+
+
+def gather(
+    x: Tensor, layout: Layout, group: Any = None, dim: int = 0, *, check: bool = True
+) -> Tensor:
+    """Every rank's `x`, joined along `dim` in global order, on every rank.
+
+    The backward sums all ranks' gradients. So a loss that every rank computes alike has the right
+    gradients once they are averaged over the ranks, as DDP and FSDP do.
+    """
+    run: Any = collective.gather
+    if torch.compiler.is_compiling():  # Asked late: `disable` imports all of the compiler.
+        run = torch.compiler.disable(run)
+    return run(x, layout, Ranks.named(group_name(group)), dim, check)
+
+
+def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """From the same queries' attention over two separate sets of keys, that over both.
+
+    Shapes are those that `attention` returns. The result is differentiable, and is rounded once,
+    to the wider type of `out_a` and `out_b`: keep a running result in fp32.
+    """
+    given = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    for name, x in given.items():
+        if not isinstance(x, Tensor):
+            raise ValueError(f"{name} is a {type(x).__name__}; pass a tensor")
+    if out_a.dim() not in (3, 4):
+        raise ValueError(
+            f"out_a has shape {tuple(out_a.shape)}; "
+            "pass [tokens, heads, size] or [batch, tokens, heads, size]"
+        )
+    for (name, x), shape in zip(given.items(), result_shapes(out_a, out_a) * 2, strict=True):
+        check_like(name, x, shape, out_a.device)
+
+    out, lse = merge_rows(out_a, lse_a.mT[..., None], out_b, lse_b.mT[..., None])
+    return out.to(torch.promote_types(out_a.dtype, out_b.dtype)), lse[..., 0].mT.contiguous()

@@ -1,0 +1,1 @@
+"""Attention over one block, on one device. Nothing here knows about ranks."""

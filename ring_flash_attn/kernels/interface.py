@@ -1,0 +1,141 @@
+"""What the engine asks of a back end.
+
+Tensors are `[batch, tokens, heads, size]`; `lse` and `delta` are `[batch, heads, tokens]`. Inputs
+may have any strides. Outputs, `lse` and `delta` are contiguous.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..planning.spans import Block
+from .upload import upload
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which sums of `dtype` are kept."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How products become weights, besides the mask."""
+
+    scale: float
+    softcap: float = 0.0
+    slopes: Tensor | None = None  # [batch, documents, heads]
+    sinks: Tensor | None = None  # [heads], contiguous
+    dropout_p: float = 0.0
+    seed: Tensor | None = None  # One int64, on the device.
+    first_head: int = 0  # Where head 0 lies in the whole call, for dropout.
+
+    def for_heads(self, heads: slice) -> "Scoring":
+        return replace(
+            self,
+            slopes=None if self.slopes is None else self.slopes[..., heads],
+            sinks=None if self.sinks is None else self.sinks[heads],
+            first_head=self.first_head + heads.start,
+        )
+
+    def row_slopes(self, block: Block) -> Tensor | None:
+        """The ALiBi slope of each query, laid out like `lse`."""
+        if self.slopes is None:
+            return None
+        documents = block.queries.document
+        index = upload(block.spans, "documents", self.slopes.device, lambda: documents)
+        return self.slopes.transpose(1, 2).index_select(2, index).contiguous()
+
+
+class Saved(NamedTuple):
+    """What the backward knows about each query."""
+
+    dout: Tensor
+    q: Tensor
+    lse: Tensor
+    delta: Tensor  # The row's sum of out * dout, less the gradient of its lse.
+
+    def for_heads(self, heads: slice) -> "Saved":
+        lse, delta = (x[:, heads].contiguous() for x in (self.lse, self.delta))
+        return Saved(self.dout[:, :, heads], self.q[:, :, heads], lse, delta)
+
+
+def global_indices(block: Block, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where the block's queries and keys lie in the pack, as int32."""
+    return (
+        upload(block.spans, "queries", device, lambda: block.queries.token.astype("int32")),
+        upload(block.spans, "keys", device, lambda: block.keys),
+    )
+
+
+class Backend(Protocol):
+    """A module with these functions. `forward` and `backward` never get an empty block."""
+
+    def refusal(self, q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> str | None:
+        """Why it cannot do this call, if it cannot."""
+
+    def readable(self, x: Tensor) -> Tensor:
+        """`x`, or a copy if the kernels cannot read it in place. Saves a copy for every block."""
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        block: Block,
+        scoring: Scoring,
+        out: Tensor,
+        lse: Tensor,
+        carry: bool,
+    ) -> None:
+        """With `carry`, merge the block into (out, lse). Else overwrite them, counting sinks."""
+
+    def delta(self, out: Tensor, dout: Tensor) -> Tensor:
+        """The sum of `out * dout` over each row, in the wide type."""
+
+    def backward(
+        self,
+        saved: Saved,
+        k: Tensor,
+        v: Tensor,
+        block: Block,
+        scoring: Scoring,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """Overwrite `dk` and `dv`, and add to the wide `dq`, which lacks the factor `scale`."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A back end bound to a call's scoring. Empty blocks end here."""
+
+    backend: Backend
+    scoring: Scoring
+
+    def for_heads(self, heads: slice) -> "Kernels":
+        return Kernels(self.backend, self.scoring.for_heads(heads))
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, out: Tensor, lse: Tensor, carry: bool
+    ) -> None:
+        if block.spans.pairs and q.numel():
+            self.backend.forward(q, k, v, block, self.scoring, out, lse, carry)
+        elif not carry:
+            out.zero_()
+            lse[:] = -torch.inf if self.scoring.sinks is None else self.scoring.sinks[:, None]
+
+    def backward(
+        self, saved: Saved, k: Tensor, v: Tensor, block: Block, dq: Tensor, dk: Tensor, dv: Tensor
+    ) -> None:
+        if block.spans.pairs and saved.q.numel():
+            self.backend.backward(saved, k, v, block, self.scoring, dq, dk, dv)
+        else:
+            dk.zero_()
+            dv.zero_()
+
+    def finish_dq(self, total: Tensor, dq: Tensor) -> Tensor:
+        """Scale the sum and round it into `dq`, in one pass."""
+        return torch.mul(total, self.scoring.scale, out=dq)

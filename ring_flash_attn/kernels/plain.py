@@ -1,0 +1,167 @@
+"""The `torch` back end: tiled PyTorch, with every feature, on any device, in linear memory."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..planning.spans import Block
+from . import dropout
+from .interface import Saved, Scoring, global_indices, wide
+from .merge import merge_rows
+from .upload import tiling, work_table
+
+QUERIES, KEYS = 128, 512
+
+
+def refusal(q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> str | None:
+    return None
+
+
+def readable(x: Tensor) -> Tensor:
+    return x
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block: Block,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor,
+    carry: bool,
+) -> None:
+    tiles = _Tiles(q, block, scoring)
+    for rows, columns in tiles:
+        if carry:
+            state = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
+        else:
+            start = torch.full_like(lse[:, :, rows, None], -torch.inf)
+            if scoring.sinks is not None:
+                start[:] = scoring.sinks[:, None, None]
+            state = torch.zeros_like(out[:, rows].transpose(1, 2), dtype=lse.dtype), start
+
+        queries = tiles.load(q, rows)
+        for keys in columns:
+            scores, _ = tiles.scores(queries, tiles.load(k, keys), rows, keys)
+            top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, neginf=0.0)
+            weights = scores.sub_(top).exp_()
+            total = weights.sum(-1, keepdim=True)
+            part = _product(tiles.drop(weights, rows, keys), tiles.load(v, keys))
+            # A row that sees anything has a total of 1 or more.
+            state = merge_rows(*state, part / total.clamp(min=1.0), top + total.log())
+        out[:, rows], lse[:, :, rows, None] = state[0].transpose(1, 2), state[1]
+
+
+def delta(out: Tensor, dout: Tensor) -> Tensor:
+    batch, tokens, heads, _ = out.shape
+    result = out.new_empty((batch, heads, tokens), dtype=wide(out.dtype))
+    for start in range(0, tokens, KEYS):
+        rows = slice(start, start + KEYS)
+        result[:, :, rows] = (out[:, rows].to(result.dtype) * dout[:, rows]).sum(-1).transpose(1, 2)
+    return result
+
+
+def backward(
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    block: Block,
+    scoring: Scoring,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> None:
+    dout, q, lse, delta = saved
+    tiles = _Tiles(q, block, scoring)
+    dk_sum, dv_sum = (torch.zeros_like(x, dtype=lse.dtype).transpose(1, 2) for x in (dk, dv))
+    lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # Gives empty rows weights of 0, not NaN.
+    for rows, columns in tiles:
+        queries, douts = tiles.load(q, rows), tiles.load(dout, rows)
+        for keys in columns:
+            key_tile = tiles.load(k, keys)
+            scores, capped = tiles.scores(queries, key_tile, rows, keys)
+            weights = scores.sub_(lse[:, :, rows, None]).exp_()
+            dweights = tiles.drop(_product(douts, tiles.load(v, keys).mT), rows, keys)
+            dscores = dweights.sub_(delta[:, :, rows, None]).mul_(weights)
+            if capped is not None:
+                dscores *= 1 - capped * capped
+
+            dq[:, rows] += _product(dscores, key_tile).transpose(1, 2)
+            dk_sum[:, :, keys] += _over_queries(dscores, queries, k.shape[2])
+            dv_sum[:, :, keys] += _over_queries(tiles.drop(weights, rows, keys), douts, k.shape[2])
+    dk.copy_(dk_sum.mul_(scoring.scale).transpose(1, 2))
+    dv.copy_(dv_sum.transpose(1, 2))
+
+
+class _Tiles:
+    """Cuts a block into tiles and scores them. Tiles are [batch, heads, rows, columns]."""
+
+    def __init__(self, q: Tensor, block: Block, scoring: Scoring) -> None:
+        self.scoring, self.dtype, self.tokens = scoring, wide(q.dtype), q.shape[1]
+        self.table = tiling(block.spans, QUERIES).table
+        _, self.edges, _ = work_table(block.spans, QUERIES, q.device, skip_idle=False)
+        self.slopes = scoring.row_slopes(block)
+        self.query_index, self.key_index = global_indices(block, q.device)
+        self.clear = range(0)
+
+    def __iter__(self) -> Iterator[tuple[slice, list[slice]]]:
+        """Each tile of queries, with the tiles of keys that it sees."""
+        for row, start, stop, clear_start, clear_stop in self.table.tolist():
+            self.clear = range(clear_start, clear_stop)
+            columns = [slice(at, min(at + KEYS, stop)) for at in range(start, stop, KEYS)]
+            yield slice(row, min(row + QUERIES, self.tokens)), columns
+
+    def load(self, x: Tensor, rows: slice) -> Tensor:
+        return x[:, rows].transpose(1, 2).to(self.dtype, memory_format=torch.contiguous_format)
+
+    def scores(
+        self, q: Tensor, k: Tensor, rows: slice, keys: slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """The masked scores and, with a soft cap, the tanh inside them."""
+        scores, capped = _product(q, k.mT).mul_(self.scoring.scale), None
+        if self.scoring.softcap:
+            capped = scores.div_(self.scoring.softcap).tanh_()
+            scores = capped * self.scoring.softcap
+        if self.slopes is not None:
+            distance = (self.query_index[rows, None] - self.key_index[keys]).abs()
+            scores -= self.slopes[:, :, rows, None] * distance
+        if keys.start not in self.clear or keys.stop - 1 not in self.clear:
+            first, stop = self.edges[rows, :, None].unbind(1)
+            column = torch.arange(keys.start, keys.stop, device=q.device)
+            scores.masked_fill_((column < first) | (column >= stop), -torch.inf)
+        return scores, capped
+
+    def drop(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
+        seed, p, first = self.scoring.seed, self.scoring.dropout_p, self.scoring.first_head
+        if seed is None:
+            return x
+        heads = range(first, first + x.shape[1])
+        kept = dropout.kept(seed, p, len(x), heads, self.query_index[rows], self.key_index[keys])
+        return x * kept / (1 - p)
+
+
+def _product(per_query: Tensor, per_key: Tensor) -> Tensor:
+    """A group's query heads are stacked as more rows, so K and V are never repeated."""
+    stacked = _stack(per_query, per_key.shape[1])
+    return _matmul(stacked, per_key).reshape(*per_query.shape[:3], per_key.shape[3])
+
+
+def _over_queries(a: Tensor, b: Tensor, kv_heads: int) -> Tensor:
+    """`a.mT @ b`, summed over each group's query heads."""
+    return _matmul(_stack(a, kv_heads).mT, _stack(b, kv_heads))
+
+
+def _stack(x: Tensor, kv_heads: int) -> Tensor:
+    return x.reshape(len(x), kv_heads, -1, x.shape[3])
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    # A program may have allowed TF32 or bf16 for its own fp32 products. That setting is global,
+    # so it is stepped around and not changed.
+    settings = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if settings.fp32_precision in ("tf32", "bf16") and a.device.type in ("cpu", "cuda"):
+        return (a.double() @ b.double()).to(a.dtype)
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b

@@ -1,0 +1,193 @@
+"""A call's arguments, in the flat form that a registered op takes.
+
+A rank that raised here would strand the others. So a bad argument is replaced by a harmless one,
+and its complaint rides along in `Call.error` until all ranks can raise together.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.backends import NAMES as BACKENDS
+from ..parallel.transport import group_name
+from ..planning.limits import MAX_TOKENS, is_integer
+
+STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    seed_tensor: Tensor | None
+    seed: int | None
+    sharding: str  # Names the reader, in `examine.READERS`, of the next three fields.
+    boundaries: Tensor | None
+    key_boundaries: Tensor | None
+    numbers: Sequence[int]
+    group: str
+    causal: bool
+    window: Sequence[int]
+    scale: float | None
+    softcap: float
+    dropout_p: float
+    deterministic: bool
+    strategy: str
+    backend: str
+    check: bool
+    needs_grad: Sequence[bool]  # Of q, k, v and sinks.
+    error: str
+
+
+class Sharding(NamedTuple):
+    """The fields of a `Call` that say which tokens it holds. The tensors are on the CPU."""
+
+    name: str
+    boundaries: Tensor | None = None
+    key_boundaries: Tensor | None = None
+    numbers: Sequence[int] = ()
+
+
+class Arguments:
+    """Converts arguments to their types, and keeps the first complaint."""
+
+    def __init__(self, aliases: dict[str, str] | None = None) -> None:
+        self.error, self._aliases = "", aliases or {}
+
+    def complain(self, name: str, value: Any, remedy: str) -> None:
+        if isinstance(value, Tensor):
+            shown = f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+        elif value is None or isinstance(value, str | numbers.Number | slice):
+            shown = repr(value)
+        elif isinstance(value, tuple | list) and len(value) < 5:
+            shown = repr(value)[:80]
+        else:
+            shown = f"a {type(value).__name__}"
+        self.error = self.error or f"{self._aliases.get(name, name)} is {shown}; {remedy}"
+
+    def tensor(self, name: str, value: Any) -> Tensor:
+        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+            if not hasattr(value, "device_mesh"):
+                return value
+            self.complain(name, value, "it is a DTensor, so pass its to_local()")
+        else:
+            self.complain(name, None if isinstance(value, Tensor) else value, "pass a dense tensor")
+        return torch.empty(0, 0, 0)
+
+    def optional_tensor(self, name: str, value: Any) -> Tensor | None:
+        return None if value is None else self.tensor(name, value)
+
+    def flag(self, name: str, value: Any) -> bool:
+        if value is None or isinstance(value, int | np.bool_):
+            return bool(value)
+        self.complain(name, value, "pass True or False")
+        return True
+
+    def number(self, name: str, value: Any, low: float, high: float, remedy: str) -> float:
+        """A float in [low, high)."""
+        if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+            if low <= float(value) < high:
+                return float(value)
+        self.complain(name, value, remedy)
+        return 0.0
+
+    def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        self.complain(name, value, f"pass one of {choices}")
+        return choices[0]
+
+    def window(self, value: Any) -> list[int]:
+        if value is None:
+            return [-1, -1]
+        if isinstance(value, tuple | list) and len(value) == 2:
+            if all(is_integer(side) and side >= -1 for side in value):
+                return [min(int(side), MAX_TOKENS) for side in value]
+        self.complain("window", value, "pass (left, right): token counts, or -1 for no bound")
+        return [-1, -1]
+
+    def seed(self, value: Any, q: Tensor, dropout_p: float) -> tuple[Tensor | None, int | None]:
+        if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel() == 1:
+            return value, None
+        if is_integer(value) and -(2**63) <= value < 2**64:
+            return None, int(value) - 2**64 if value >= 2**63 else int(value)
+        if value is not None:
+            self.complain("seed", value, "pass a 64-bit int, or an int64 tensor of one element")
+        elif dropout_p:
+            # Drawn outside the op, so that checkpointing replays it under torch.compile too.
+            return torch.randint(2**62, (1,), device=q.device), None
+        return None, None
+
+    def call(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        sharding: Sharding,
+        *,
+        group: Any,
+        causal: Any,
+        window: Any,
+        scale: Any,
+        dropout_p: Any,
+        alibi_slopes: Any,
+        deterministic: Any,
+        softcap: Any = 0.0,
+        sinks: Any = None,
+        seed: Any = None,
+        strategy: Any = "auto",
+        backend: Any = "auto",
+        check: Any = True,
+    ) -> Call:
+        q, k, v = (_autocast(self.tensor(name, x)) for name, x in (("q", q), ("k", k), ("v", v)))
+        sinks = self.optional_tensor("sinks", sinks)
+        alibi_slopes = self.optional_tensor("alibi_slopes", alibi_slopes)
+        if _needs_grad(alibi_slopes):
+            self.complain("alibi_slopes", alibi_slopes, "it gets no gradient, so detach it")
+        if scale is not None:
+            scale = self.number("scale", scale, -_LARGEST, _LARGEST, "pass a finite number or None")
+        dropout_p = self.number("dropout_p", dropout_p, 0.0, 1.0, "pass at least 0 and less than 1")
+        return Call(
+            q,
+            k,
+            v,
+            sinks,
+            alibi_slopes,
+            *self.seed(seed, q, dropout_p),
+            sharding.name,
+            sharding.boundaries,
+            sharding.key_boundaries,
+            list(sharding.numbers),
+            group_name(group),
+            self.flag("causal", causal),
+            self.window(window),
+            scale,
+            self.number("softcap", softcap, 0.0, _LARGEST, "pass a positive number, or 0 for none"),
+            dropout_p,
+            self.flag("deterministic", deterministic),
+            self.choice("strategy", strategy, STRATEGIES),
+            self.choice("backend", backend, BACKENDS),
+            self.flag("check", check),
+            [_needs_grad(x) for x in (q, k, v, sinks)],
+            self.error,
+        )
+
+
+def _needs_grad(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad and torch.is_grad_enabled()
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As `scaled_dot_product_attention` does."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        if x.is_floating_point() and x.dtype != torch.float64:
+            return x.to(torch.get_autocast_dtype(kind))
+    return x

@@ -1,0 +1,110 @@
+"""The ops that PyTorch sees, with their fake kernels and autograd formula."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import wide
+from ..planning.boundaries import to_host
+from . import run
+from .call import Call
+
+_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int | None: "SymInt?",
+    Sequence[int]: "SymInt[]",
+    Sequence[bool]: "bool[]",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    str: "str",
+}
+_CALL = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Call.__annotations__.items())
+_TENSORS = [name for name, kind in Call.__annotations__.items() if "Tensor" in _TYPES[kind]]
+# The ops read CPU tensors and talk to other hosts, which a replayed graph would skip.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """`out` and `lse`, both differentiable."""
+    return _attention(*call)[:2]
+
+
+def attend_backward(call: Call, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+    """dq, dk and dv, for callers that run the backward by hand."""
+    return _attention_backward(out, lse, dout, None, *call)[:3]
+
+
+def snapshot(boundaries: Tensor) -> Tensor:
+    """A CPU copy, which the backward can rely on even if the caller refills the tensor."""
+    return _snapshot(boundaries) if torch.compiler.is_compiling() else to_host(boundaries)
+
+
+@torch.library.custom_op("ring_flash_attn::snapshot", mutates_args=(), tags=_TAGS)
+def _snapshot(boundaries: Tensor) -> Tensor:
+    return to_host(boundaries).contiguous()
+
+
+@_snapshot.register_fake
+def _(boundaries: Tensor) -> Tensor:
+    return torch.empty(boundaries.shape, dtype=boundaries.dtype, device="cpu")
+
+
+@torch.library.custom_op(
+    "ring_flash_attn::attention",
+    mutates_args=(),
+    schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)",
+    tags=_TAGS,
+)
+def _attention(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return run.forward(Call(*fields))
+
+
+@_attention.register_fake
+def _(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = Call(*fields)
+    out, lse = run.result_shapes(call.q, call.v)
+    seed = call.q.new_empty(1 if call.dropout_p else 0, dtype=torch.int64)
+    return call.q.new_empty(out), call.q.new_empty(lse, dtype=wide(call.q.dtype)), seed
+
+
+@torch.library.custom_op(
+    "ring_flash_attn::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=_TAGS,
+)
+def _attention_backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *fields: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return run.backward(Call(*fields), out, lse, dout, dlse)
+
+
+@_attention_backward.register_fake
+def _(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *fields: Any) -> Any:
+    q, k, v, sinks = fields[:4]
+    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    out, lse, seed = output
+    call = Call(*inputs)._replace(seed_tensor=seed)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(out, lse, *(getattr(call, name) for name in _TENSORS))
+    ctx.call = call._replace(**dict.fromkeys(_TENSORS))  # type: ignore[arg-type]
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
+    out, lse, *tensors = ctx.saved_tensors
+    call = ctx.call._replace(**dict(zip(_TENSORS, tensors, strict=True)))
+    dout = torch.zeros_like(out) if dout is None else dout
+    grads = _attention_backward(out, lse, dout, dlse, *call)
+    wanted = [grad if needed else None for grad, needed in zip(grads, call.needs_grad, strict=True)]
+    return *wanted, *[None] * (len(call) - len(wanted))
+
+
+_attention.register_autograd(_differentiate, setup_context=_save)

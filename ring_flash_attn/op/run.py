@@ -1,0 +1,115 @@
+"""The forward and backward of a call: examine, agree, plan, and hand over to a strategy."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.interface import Kernels, Saved, wide
+from ..kernels.upload import capturing
+from ..parallel import allgather, ring, ulysses
+from ..parallel.agreement import Fields, agreed
+from ..parallel.transport import Ranks
+from ..planning.plans import GatherPlan, Plan, RingPlan, UlyssesPlan
+from .call import Call
+from .examine import Shard, check_like, examine
+
+_STRATEGIES: dict[type, Any] = {RingPlan: ring, GatherPlan: allgather, UlyssesPlan: ulysses}
+
+
+def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of `out` and `lse`. Never raises, as it also runs on unchecked input under torch.compile."""
+    return (*q.shape[:-1], *v.shape[-1:]), (*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2])
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """`out`, `lse`, and the dropout seed that all ranks used."""
+    with _job(call, "attention") as job:
+        seed = _shared_seed(call, job.ranks)
+        q, k, v = map(job.tokens, call[:3])
+        strategy = _STRATEGIES[type(job.plan)]
+        out, lse = strategy.forward(q, k, v, job.plan, job.ranks, job.seeded(seed))
+        return job.like_input(out), job.like_input(lse, dim=2, fill=-torch.inf), seed
+
+
+def backward(
+    call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
+    with _job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
+        q, k, v = map(job.tokens, call[:3])
+        out, dout = (job.tokens(x.to(q.dtype)) for x in (out, dout))
+        lse = job.per_row(lse).to(wide(q.dtype)).contiguous()
+        delta = job.kernels.backend.delta(out, dout)
+        if dlse is not None:
+            delta -= job.per_row(dlse)
+
+        saved, key_grads = Saved(dout, q, lse, delta), any(call.needs_grad[1:3])
+        strategy, kernels = _STRATEGIES[type(job.plan)], job.seeded(call.seed_tensor)
+        grads = strategy.backward(saved, k, v, job.plan, job.ranks, kernels, key_grads)
+        dq, dk, dv = map(job.like_input, grads)
+
+        if call.sinks is None or (sinks := job.kernels.scoring.sinks) is None:
+            return dq, dk, dv, q.new_empty(0)
+        # A sink is a key whose value is 0.
+        weights = (sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
+        return dq, dk, dv, -(weights * delta).sum((0, 2)).to(call.sinks.dtype)
+
+
+class _Job(NamedTuple):
+    """An agreed call. Converts between the caller's shapes and the kernels'."""
+
+    call: Call
+    ranks: Ranks
+    rows: int
+    plan: Plan
+    kernels: Kernels
+
+    def tokens(self, x: Tensor) -> Tensor:
+        return self.kernels.backend.readable((x if x.dim() == 4 else x[None])[:, : self.rows])
+
+    def per_row(self, x: Tensor) -> Tensor:
+        return (x if x.dim() == 3 else x[None])[:, :, : self.rows]
+
+    def like_input(self, x: Tensor, dim: int = 1, fill: float = 0.0) -> Tensor:
+        if padding := self.call.q.shape[-3] - self.rows:
+            x = F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, padding), value=fill)
+        # Not a view: autograd would refuse in-place operations on it.
+        return x if self.call.q.dim() == 4 else x[0].detach()
+
+    def seeded(self, seed: Tensor | None) -> Kernels:
+        if not self.call.dropout_p:
+            return self.kernels
+        return Kernels(self.kernels.backend, replace(self.kernels.scoring, seed=seed))
+
+
+@contextlib.contextmanager
+def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
+    ranks, device = Ranks.named(call.group), call.q.device
+
+    def examine_all() -> tuple[tuple[Shard, Kernels], Fields]:
+        found, fields = examine(call, ranks)
+        out_shape, lse_shape = result_shapes(call.q, call.v)
+        for name, x in results.items():
+            check_like(name, x, lse_shape if name == "lse" else out_shape, device)
+        return found, {"the call": what, **fields}
+
+    # Triton launches on the current device, whatever the tensors'.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        shard, kernels = agreed(ranks, call.check and not capturing(device), examine_all)
+        ranks.connect(device)
+        yield _Job(call, ranks, shard.rows, shard.plan(), kernels)
+
+
+def _shared_seed(call: Call, ranks: Ranks) -> Tensor:
+    if not call.dropout_p:
+        return call.q.new_empty(0, dtype=torch.int64)
+    if call.seed_tensor is not None and call.seed_tensor.device == call.q.device:
+        return ranks.first_ranks(call.seed_tensor.reshape(1))
+    value = call.seed if call.seed_tensor is None else int(call.seed_tensor)
+    seed = call.q.new_full((1,), value, dtype=torch.int64)  # type: ignore[arg-type]
+    return seed if call.seed_tensor is None else ranks.first_ranks(seed)

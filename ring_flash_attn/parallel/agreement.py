@@ -1,0 +1,125 @@
+"""Every call makes sure that the ranks are about to do the same thing.
+
+NCCL hangs or corrupts data when they are not. The exchange runs on the host, so it never waits
+for the GPU, and it is the only thing a refused call sends, so the group stays usable.
+"""
+
+import hashlib
+import json
+import socket
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .transport import Ranks
+
+T = TypeVar("T")
+Fields = dict[str, object]
+
+_channels: "weakref.WeakKeyDictionary[Any, _Channel]" = weakref.WeakKeyDictionary()
+
+
+def agreed(ranks: Ranks, check: bool, examine: Callable[[], tuple[T, Fields]]) -> T:
+    """Run `examine` on every rank. All raise if it fails on any, or if their fields differ."""
+    if not check or ranks.size == 1 or ranks.fake:
+        return examine()[0]
+
+    channel = _channel(ranks)
+    try:
+        result, fields = examine()
+    except Exception as error:
+        channel.compare({"error": str(error)})
+        raise
+    if reports := channel.compare({name: str(value) for name, value in fields.items()}):
+        raise ValueError(_explain(reports))
+    return result
+
+
+def hosts(ranks: Ranks) -> tuple[int, ...]:
+    """For each rank, the number of its machine. Collective the first time."""
+    return (0,) * ranks.size if ranks.size == 1 or ranks.fake else _channel(ranks).hosts
+
+
+def _channel(ranks: Ranks) -> "_Channel":
+    if ranks.group not in _channels:
+        _channels[ranks.group] = _Channel(ranks)
+    return _channels[ranks.group]
+
+
+class _Channel:
+    """A private gloo group. `new_group` would deadlock unless the whole world called it."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        store = dist.PrefixStore("ring_flash_attn", ranks.group.get_group_store())
+        self._gloo = dist.ProcessGroupGloo(store, ranks.rank, ranks.size, _timeout(ranks.group))
+        self._size = ranks.size
+
+    def compare(self, report: dict[str, str]) -> list[dict[str, str]]:
+        """Nothing if all ranks' reports are equal, else all of them."""
+        text = json.dumps(report)
+        digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
+        highest, negated_lowest, longest = self._max([digest, -digest, len(text)])
+        if highest == -negated_lowest:
+            return []
+        return [json.loads(text) for text in self._gather(text, longest)]
+
+    @cached_property
+    def hosts(self) -> tuple[int, ...]:
+        names = self._gather(hashlib.blake2b(socket.gethostname().encode()).hexdigest(), 128)
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        return tuple(numbers[name] for name in names)
+
+    def _max(self, values: list[int]) -> list[int]:
+        tensor = torch.tensor(values, device="cpu")
+        self._run(lambda gloo: gloo.allreduce(tensor, dist.ReduceOp.MAX))
+        return tensor.tolist()
+
+    def _gather(self, text: str, width: int) -> list[str]:
+        mine = torch.frombuffer(bytearray(text.ljust(width), "ascii"), dtype=torch.uint8)
+        everyones = [torch.empty_like(mine) for _ in range(self._size)]
+        self._run(lambda gloo: gloo.allgather([everyones], [mine]))
+        return [x.numpy().tobytes().decode() for x in everyones]
+
+    def _run(self, collective: Callable[[Any], Any]) -> None:
+        try:
+            collective(self._gloo).wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                "a rank of the group has died, or did not make this call within the group's "
+                f"timeout; every rank must make the same calls in the same order ({error})"
+            ) from error
+
+
+def _timeout(group: Any) -> Any:
+    """The timeout that the group was made with, which PyTorch keeps only on its back ends."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except AttributeError:
+        return dist.default_pg_timeout
+
+
+def _explain(reports: list[dict[str, str]]) -> str:
+    def by_value(field: str) -> dict[str, list[int]]:
+        ranks: dict[str, list[int]] = {}
+        for rank, report in enumerate(reports):
+            if field in report:
+                ranks.setdefault(report[field], []).append(rank)
+        return ranks
+
+    if errors := by_value("error"):
+        return "\n".join(f"on {_name(ranks)}: {error}" for error, ranks in errors.items())
+    differences = [
+        f"{field}: " + ", but ".join(f"{x} on {_name(ranks)}" for x, ranks in values.items())
+        for field in reports[0]
+        if len(values := by_value(field)) > 1
+    ]
+    return f"the ranks disagree on {'; and on '.join(differences)}; pass the same on every rank"
+
+
+def _name(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

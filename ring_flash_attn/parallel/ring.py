@@ -1,0 +1,170 @@
+"""The ring engine, for "ring" and "direct": post the next transfers, run a kernel, wait.
+
+    phase      kernel              keys in flight     gradients in flight (backward)
+    0          own keys            for step 0
+    s + 1      step s's visitors   for step s + 1     of step s - 1
+    last       rest of own keys                       of the last step
+
+The backward keeps half of its own block for the end, so that the last gradients travel behind a
+kernel too.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from ..kernels.interface import Kernels, Saved, wide
+from ..planning.plans import RingPlan, Step
+from . import rows
+from .transport import Message, Ranks
+
+_KEYS_TAG, _SUMS_TAG = 1, 2
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, plan: RingPlan, ranks: Ranks, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    merges = any(step.block and step.block.spans.pairs for step in plan.steps)
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(q.dtype) if merges else q.dtype)
+    lse = q.new_empty((batch, heads, tokens), dtype=wide(q.dtype))
+
+    keys = _Keys(k, v, plan)
+    for phase, block in enumerate([plan.own, *(step.block for step in plan.steps)]):
+        with _profiled("forward", phase):
+            transfers = ranks.post(*keys.messages(phase))
+            if block:
+                kernels.forward(q, *keys.held(phase), block, out, lse, carry=phase > 0)
+            transfers.wait()
+    del keys, transfers  # Frees the buffers before the result is allocated.
+    return out.to(q.dtype), lse
+
+
+def backward(
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    plan: RingPlan,
+    ranks: Ranks,
+    kernels: Kernels,
+    key_grads: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Without `key_grads` no gradients travel, and dk and dv are incomplete."""
+    dq = saved.q.new_zeros(saved.q.shape, dtype=wide(k.dtype))
+    if plan.steps:
+        dk, dv = _circulate(saved, k, v, plan, ranks, kernels, key_grads, dq)
+        dk, dv = dk.to(k.dtype, copy=True), dv.to(v.dtype, copy=True)
+    else:
+        dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
+        kernels.backward(saved, k, v, plan.own, dq, dk, dv)
+    return kernels.finish_dq(dq, saved.q.new_empty(dq.shape)), dk, dv
+
+
+def _circulate(
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    plan: RingPlan,
+    ranks: Ranks,
+    kernels: Kernels,
+    key_grads: bool,
+    dq: Tensor,
+) -> tuple[Tensor, Tensor]:
+    keys, sums = _Keys(k, v, plan), _Buffers(k, v, plan, dq.dtype)
+    home = sums.get("home", k.shape[1])
+    early, late = plan.own.halves
+    steps = [Step(early), *plan.steps, Step(late)]
+    before, leaving = Step(), home
+
+    for phase, step in enumerate(steps):
+        with _profiled("backward", phase):
+            sends, receives = keys.messages(phase)
+            count = len(step.block.keys) if step.block else 0
+            so_far = arrived = None
+            if key_grads and before.sums_to is not None:
+                sends.append(Message(leaving.flat, before.sums_to, _SUMS_TAG))
+            if key_grads and step.sums_from is not None:
+                so_far = sums.get("in", count)
+                receives.append(Message(so_far.flat, step.sums_from, _SUMS_TAG))
+            if key_grads and before.collect:
+                arrived = sums.get("in too" if so_far else "in", len(before.collect.rows))
+                receives.append(Message(arrived.flat, before.collect.peer, _SUMS_TAG))
+            transfers = ranks.post(sends, receives)
+
+            part = sums.get(phase % 2, count) if phase else home
+            if step.block:
+                kernels.backward(saved, *keys.held(phase), step.block, dq, part.k, part.v)
+            transfers.wait()
+
+            if so_far:
+                part.flat.add_(so_far.flat)
+            if arrived and before.collect:
+                rows.add(home.k, before.collect.rows, arrived.k)
+                rows.add(home.v, before.collect.rows, arrived.v)
+            before, leaving = step, part
+    home.flat.add_(leaving.flat)
+    return home.k, home.v
+
+
+class _Pair(NamedTuple):
+    """K and V, or their gradients, side by side so that they travel as one message."""
+
+    flat: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class _Buffers:
+    """Named buffers for pairs. Each is allocated on first use, to fit any step of the plan."""
+
+    def __init__(self, k: Tensor, v: Tensor, plan: RingPlan, dtype: torch.dtype) -> None:
+        self._k, self._v, self._dtype = k, v, dtype
+        self._capacity = max([k.shape[1], *(len(s.block.keys) for s in plan.steps if s.block)])
+        self._storage: dict[object, Tensor] = {}
+
+    def get(self, name: object, count: int) -> _Pair:
+        (batch, _, heads, k_size), v_size = self._k.shape, self._v.shape[3]
+        if name not in self._storage:
+            size = batch * self._capacity * heads * (k_size + v_size)
+            self._storage[name] = self._k.new_empty(size, dtype=self._dtype)
+        vectors = batch * count * heads
+        flat = self._storage[name][: vectors * (k_size + v_size)]
+        k, v = flat.split([vectors * k_size, vectors * v_size])
+        return _Pair(flat, k.view(batch, count, heads, k_size), v.view(batch, count, heads, v_size))
+
+
+class _Keys:
+    """The keys on the move. Two buffers take turns: one is read while the other is filled."""
+
+    def __init__(self, k: Tensor, v: Tensor, plan: RingPlan) -> None:
+        self._own, self._steps = (k, v), plan.steps
+        self._buffers = _Buffers(k, v, plan, k.dtype)
+
+    def held(self, phase: int) -> tuple[Tensor, Tensor]:
+        return self._visitors(phase - 1)[1:] if 0 < phase <= len(self._steps) else self._own
+
+    def messages(self, phase: int) -> tuple[list[Message], list[Message]]:
+        """What to send and receive in this phase, for the step that runs in the next."""
+        sends, receives = [], []
+        step = self._steps[phase] if phase < len(self._steps) else Step()
+        if step.lend:
+            # In phase 0 the second visitors' buffer is still free.
+            lent = self._buffers.get("lent" if phase else 1, len(step.lend.rows))
+            for target, source in zip(lent[1:], self._own, strict=True):
+                target.copy_(rows.take(source, step.lend.rows))
+            sends.append(Message(lent.flat, step.lend.peer, _KEYS_TAG))
+        if step.relay_to is not None:
+            sends.append(Message(self._visitors(phase - 1).flat, step.relay_to, _KEYS_TAG))
+        if step.keys_from is not None:
+            receives.append(Message(self._visitors(phase).flat, step.keys_from, _KEYS_TAG))
+        return sends, receives
+
+    def _visitors(self, step: int) -> _Pair:
+        block = self._steps[step].block
+        return self._buffers.get(step % 2, len(block.keys) if block else 0)
+
+
+def _profiled(direction: str, phase: int) -> record_function:
+    return record_function(f"ring_flash_attn {direction} step {phase}")

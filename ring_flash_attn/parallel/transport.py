@@ -1,0 +1,122 @@
+"""A process group, and every way in which the library moves tensors over it."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_connected: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Message(NamedTuple):
+    tensor: Tensor
+    peer: int
+    tag: int = 0  # gloo matches by tag; NCCL matches by order, so both sides keep one order.
+
+
+class Transfers(NamedTuple):
+    """Work under way. With NCCL, `wait` orders the streams and does not block the host."""
+
+    works: Sequence[Any] = ()
+    keep_alive: object = None
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
+def group_name(group: Any) -> str:
+    """The name by which a group enters the registered op; "" is the default group."""
+    if group is None:
+        return ""
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group is a DeviceMesh of {group.ndim} dimensions; pass one of them, as mesh['cp']"
+            )
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            f"group is {group!r}; pass a process group of which this rank is a member, "
+            "a 1-D DeviceMesh, or None"
+        )
+    return group.group_name
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Peers are numbered inside the group, never globally."""
+
+    group: Any  # None where there is no process group at all.
+    rank: int
+    size: int
+    stride: int = 1
+
+    @classmethod
+    def named(cls, name: str) -> "Ranks":
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls(None, 0, 1)
+        # PyTorch's functional collectives resolve their groups the same way.
+        group = dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
+        return cls(group, dist.get_rank(group), dist.get_world_size(group))
+
+    @property
+    def fake(self) -> bool:
+        return self.group is not None and dist.get_backend(self.group) == "fake"
+
+    def every(self, stride: int) -> "Ranks":
+        """For `post`: peer p now means this rank's counterpart in the p-th run of `stride`."""
+        return replace(self, stride=stride)
+
+    def check_device(self, device: torch.device, name: str, point_to_point: bool) -> None:
+        if self.size == 1 or self.fake:
+            return
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
+        backend = backends.get(device.type)
+        if backend is None or (point_to_point and backend == "gloo" and device.type != "cpu"):
+            raise ValueError(
+                f"{name} is on {device}, which a {dist.get_backend(self.group)} group cannot send; "
+                "use nccl for CUDA tensors and gloo for CPU tensors"
+            )
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL's first call on a group must include every rank, and a ring step may not."""
+        if self.size > 1 and device.type != "cpu" and self.group not in _connected:
+            dist.all_reduce(torch.zeros(1, device=device), group=self.group)
+            _connected.add(self.group)
+
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfers:
+        offset = self.rank % self.stride
+        ops = [
+            dist.P2POp(op, x, group=self.group, tag=tag, group_peer=peer * self.stride + offset)
+            for op, messages in ((dist.isend, sends), (dist.irecv, receives))
+            for x, peer, tag in messages
+            if x.numel()
+        ]
+        return Transfers(dist.batch_isend_irecv(ops) if ops else (), ops)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Transfers:
+        return self._collective(whole, part, "all_gather_single", "all_gather_into_tensor")
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Transfers:
+        return self._collective(part, whole, "reduce_scatter_single", "reduce_scatter_tensor")
+
+    def _collective(self, target: Tensor, source: Tensor, name: str, old_name: str) -> Transfers:
+        if self.size == 1 or not source.numel():
+            target.copy_(source)
+            return Transfers()
+        collective = getattr(
+            dist, name if hasattr(dist, name) else old_name
+        )  # PyTorch 2.13 renames.
+        return Transfers([collective(target, source, group=self.group, async_op=True)], source)
+
+    def first_ranks(self, x: Tensor) -> Tensor:
+        """The first rank's `x`, as a new tensor."""
+        x = x.clone()
+        if self.size > 1:
+            dist.broadcast(x, group=self.group, group_src=0)
+        return x

@@ -1,0 +1,161 @@
+"""A whole attention problem, which a test runs on real ranks and compares with the reference."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+
+from ring_flash_attn import Layout, attention, reference
+
+LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "scattered")
+STRATEGIES = ("ring", "direct", "allgather", "ulysses")
+STRIDES = ("contiguous", "fused", "head_major", "offset", "size_major")
+
+
+def make_layout(kind, boundaries, world, seed=0):
+    if kind == "per_document":
+        return Layout.contiguous(boundaries, world, per_document=True)
+    if kind == "scattered":  # Uneven, and with no pattern.
+        generator = torch.Generator().manual_seed(seed)
+        weights = torch.rand(world, generator=generator) ** 2
+        owner = torch.multinomial(weights, boundaries[-1] + 1, True, generator=generator)[1:]
+        return Layout.from_indices(boundaries, [(owner == r).nonzero()[:, 0] for r in range(world)])
+    return getattr(Layout, kind)(boundaries, world)
+
+
+def restride(x, how):
+    """The same values in another arrangement, with NaN in any gaps."""
+    if how == "head_major":
+        return x.transpose(-2, -3).contiguous().transpose(-2, -3)
+    if how == "size_major":
+        return x.mT.contiguous().mT
+    if how == "fused":
+        gap = torch.full_like(x, torch.nan)
+        return torch.stack([gap, x, gap], -3)[..., 1, :, :]
+    if how == "offset":
+        return torch.nn.functional.pad(x, (1, 2), value=torch.nan)[..., 1:-2]
+    return x
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: tuple = (37,)
+    world: int = 1
+    layout: str = "zigzag"
+    batch: int | None = None
+    heads: int = 4
+    kv_heads: int = 2
+    size: int = 16
+    v_size: int | None = None
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+    strides: str = "contiguous"
+    causal: bool = True
+    window: tuple = (-1, -1)
+    scale: float | None = None
+    softcap: float = 0.0
+    alibi: str | None = None  # A row of slopes for "all", or for each "batch" row or "document".
+    sinks: bool = False
+    dropout_p: float = 0.0
+    dlse: bool = False
+    deterministic: bool = False
+    strategy: str = "ring"
+    backend: str = "auto"
+    seed: int = 0
+    given: dict = field(default_factory=dict, repr=False)  # Tensors that replace the drawn ones.
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def boundaries(self):
+        return [0, *accumulate(self.lengths)]
+
+    def make_layout(self):
+        return make_layout(self.layout, self.boundaries, self.world, self.seed)
+
+    def tensors(self):
+        """The global inputs, the same in every process."""
+        generator = torch.Generator().manual_seed(self.seed)
+        lead = () if self.batch is None else (self.batch,)
+        tokens, v_size = sum(self.lengths), self.v_size or self.size
+
+        def draw(*shape, dtype=self.dtype):
+            return torch.randn(shape, generator=generator).to(dtype)
+
+        rows = {"all": (), "batch": lead, "document": (len(self.lengths),)}.get(self.alibi)
+        drawn = {
+            "q": draw(*lead, tokens, self.heads, self.size),
+            "k": draw(*lead, tokens, self.kv_heads, self.size),
+            "v": draw(*lead, tokens, self.kv_heads, v_size),
+            "dout": draw(*lead, tokens, self.heads, v_size),
+            "dlse": draw(*lead, self.heads, tokens) if self.dlse else None,
+            "sinks": draw(self.heads) if self.sinks else None,
+            "alibi_slopes": None if rows is None else draw(*rows, self.heads).float().abs() / 8,
+        }
+        drawn |= {name: x.to(self.dtype) for name, x in self.given.items()}
+        return {name: None if x is None else x.to(self.device) for name, x in drawn.items()}
+
+    def options(self, tensors):
+        names = "causal", "window", "scale", "softcap", "dropout_p", "seed"
+        shared = {name: tensors[name] for name in ("alibi_slopes", "sinks")}
+        return {name: getattr(self, name) for name in names} | shared
+
+    def reference(self, dtype=torch.float64):
+        x = self.tensors()
+        options = reference.Options(self.boundaries, **self.options(x))
+        return reference.evaluate(x["q"], x["k"], x["v"], options, x["dout"], x["dlse"], dtype)
+
+
+def run_rank(group, case):
+    """One rank's out, lse and gradients, on the CPU."""
+    rank, layout, x = (
+        0 if group is None else dist.get_rank(group),
+        case.make_layout(),
+        case.tensors(),
+    )
+    q, k, v, dout = (
+        restride(layout.shard(x[name], rank, -3), case.strides) for name in ("q", "k", "v", "dout")
+    )
+    leaves = {"dq": q, "dk": k, "dv": v} | ({"dsinks": x["sinks"]} if case.sinks else {})
+    inputs = [dout, *(leaf.requires_grad_() for leaf in leaves.values())]
+    before = [tensor.clone() for tensor in inputs]
+    how = {name: getattr(case, name) for name in ("deterministic", "strategy", "backend")}
+    out, lse = attention(q, k, v, layout, group=group, return_lse=True, **how, **case.options(x))
+
+    outputs = {out: dout} | ({lse: layout.shard(x["dlse"], rank, -1)} if case.dlse else {})
+    grads = torch.autograd.grad(list(outputs), list(leaves.values()), list(outputs.values()))
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    results = {"out": out, "lse": lse} | dict(zip(leaves, grads, strict=True))
+    return {name: result.detach().cpu() for name, result in results.items()}
+
+
+def join(layout, parts):
+    """The ranks' results in global order."""
+    return {
+        name: sum(part[name].double() for part in parts)
+        if name == "dsinks"
+        else layout.unshard([part[name] for part in parts], -1 if name == "lse" else -3)
+        for name in parts[0]
+    }
+
+
+def run(case, pool=None):
+    """Global results. With no pool, a one-rank case runs in this process."""
+    parts = pool.run(case.world, run_rank, case) if pool else [run_rank(None, case)]
+    return join(case.make_layout(), parts)
+
+
+def assert_accurate(case, results):
+    plain = case.reference(case.dtype) if case.dtype.itemsize == 2 else None
+    verdicts = reference.judge(results, case.reference(), plain)
+    failures = {name: verdict for name, verdict in verdicts.items() if not verdict.passed}
+    assert not failures, f"{failures} in {case}"
+
+
+def check(case, pool=None):
+    results = run(case, pool)
+    assert_accurate(case, results)
+    return results

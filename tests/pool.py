@@ -1,0 +1,143 @@
+"""A pool of real processes in one process group. Starting PyTorch is slow, so tests share it."""
+
+import datetime
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_groups = {}
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+class Pool:
+    """Runs `function(group, *args)` on some of its ranks. Restarts itself after a failure."""
+
+    def __init__(self, size, device="cpu", env=None, timeout=120):
+        self.size, self.device, self.env, self.timeout = size, device, env or {}, timeout
+        self.pipes = ()
+
+    def run(self, ranks, function, *args, **kwargs):
+        """`ranks` is a count, or a list of groups as lists of global ranks. Results by rank."""
+        groups = [list(range(ranks))] if isinstance(ranks, int) else ranks
+        if not self.pipes:
+            self.start()
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((groups, function, args, kwargs)))
+
+        pending = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        results, deadline = {}, time.monotonic() + 4 * self.timeout
+        try:
+            while pending:
+                if not (ready := wait(list(pending), deadline - time.monotonic())):
+                    raise RankFailure(f"ranks {sorted(pending.values())} hang")
+                for pipe in ready:
+                    rank = pending.pop(pipe)
+                    failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                    if failure:
+                        raise RankFailure(f"rank {rank} failed:\n{failure}")
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for group in groups for rank in group]
+
+    def start(self):
+        self.folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn")
+        self.pipes, theirs = zip(*(context.Pipe() for _ in range(self.size)), strict=True)
+        self.lifeline, their_lifeline = context.Pipe()
+        args = self.env, their_lifeline, theirs, self.device, self.timeout, self.folder.name
+        self.parent = context.Process(target=_fork_ranks, args=args, daemon=True)
+        self.parent.start()
+        for pipe in (their_lifeline, *theirs):
+            pipe.close()
+
+    def close(self):
+        if self.pipes:
+            self.lifeline.close()
+            self.parent.join()
+            self.folder.cleanup()
+        self.pipes = ()
+
+
+def _fork_ranks(env, lifeline, pipes, *settings):
+    """Imports once for all ranks, and ends them when the pool closes or its process dies."""
+    os.environ.update(env)
+    importlib.import_module("torch._dynamo")
+    ranks = []
+    for rank, pipe in enumerate(pipes):
+        ranks.append(os.fork())
+        if not ranks[-1]:
+            try:
+                for other in pipes[rank + 1 :]:
+                    other.close()
+                _serve(rank, len(pipes), pipe, *settings)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        pipe.close()
+    wait([lifeline])
+    for pid in ranks:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _serve(rank, size, pipe, device, timeout, folder):
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():  # NCCL shares a GPU only between different "hosts".
+            os.environ.update(
+                NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+            )
+    poison_fresh_buffers()
+    timeout = datetime.timedelta(seconds=timeout)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
+    while True:
+        try:
+            groups, function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            result = None
+            for members in map(tuple, groups):
+                if members not in _groups:
+                    _groups[members] = dist.new_group(list(members), timeout)
+            for members in map(tuple, groups):
+                if rank in members:
+                    result = function(_groups[members], *args, **kwargs)
+            pipe.send_bytes(pickle.dumps((None, result)))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+
+
+def poison_fresh_buffers():
+    """Fill uninitialised floating-point tensors with NaN, so that reading one shows.
+
+    PyTorch's own switch for this also turns on deterministic mode, which changes the back end.
+    """
+
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            if type(x) is torch.Tensor and x.is_floating_point() and not x.requires_grad:
+                if not torch.compiler.is_compiling():
+                    x.fill_(torch.nan)
+            return x
+
+        return poisoned
+
+    torch.Tensor.new_empty = poisoning(torch.Tensor.new_empty)
