@@ -33,9 +33,17 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     return _attention(*call)[:2]
 
 
-def attend_backward(call: Call, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
-    """dq, dk and dv, for callers that run the backward by hand."""
-    return _attention_backward(out, lse, dout, None, *call)[:3]
+def attend_with_seed(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Also the dropout seed that the ranks shared: the `seed_tensor` for `attend_backward`."""
+    return _attention(*call)
+
+
+def attend_backward(
+    call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """dq, dk and dv, whatever `requires_grad` says, for callers that run the backward by hand."""
+    call = call._replace(needs_grad=[True, True, True, False])
+    return _attention_backward(out, lse, dout, dlse, *call)[:3]
 
 
 def snapshot(boundaries: Tensor) -> Tensor:
