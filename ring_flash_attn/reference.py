@@ -74,7 +74,8 @@ def evaluate(
             dlse_rows = torch.zeros_like(lse) if dlse is None else dlse[:, :, rows].to(dtype)
             upstream = dout[:, rows].to(dtype), dlse_rows
             grads = torch.autograd.grad((out, lse), list(inputs.values()), upstream)
-            places = (np.s_[:, rows], np.s_[:, keys], np.s_[:, keys], np.s_[:])
+            every = slice(None)
+            places = [(every, rows), (every, keys), (every, keys), (every,)]
             for name, place, grad in zip(inputs, places, grads, strict=False):
                 results[name][place] += grad
     return {name: x.to(dtype) for name, x in results.items()}

@@ -19,9 +19,10 @@ def forward(
     out = q.new_empty((batch, tokens, heads, v.shape[3]))
     lse = q.new_empty((batch, heads, tokens), dtype=wide(q.dtype))
     for some, _, keys, values in _gathered(heads, k, v, plan, ranks):
-        part = tuple(x.new_empty(x.shape) for x in (out[:, :, some], lse[:, some]))
-        kernels.for_heads(some).forward(q[:, :, some], keys, values, plan.block, *part, carry=False)
-        out[:, :, some], lse[:, some] = part
+        part, part_lse = (x.new_empty(x.shape) for x in (out[:, :, some], lse[:, some]))
+        mine = q[:, :, some]
+        kernels.for_heads(some).forward(mine, keys, values, plan.block, part, part_lse, carry=False)
+        out[:, :, some], lse[:, some] = part, part_lse
     return out, lse
 
 

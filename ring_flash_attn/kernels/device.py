@@ -1,0 +1,49 @@
+"""Device functions that the Triton and Gluon kernels share."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(float("inf"))
+# The maximum of a row that has seen no key: finite, so that -inf minus it is not NaN.
+NO_MAX = tl.constexpr(-1e38)
+
+
+class Tile(NamedTuple):
+    """A line of `Tiling.table`."""
+
+    row: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+    clear_start: tl.tensor
+    clear_stop: tl.tensor
+
+
+@triton.jit
+def find_work(table, tiles, lanes, width):
+    """This program's tile and lane. A lane is one head of one batch row.
+
+    `width` lanes run side by side through the whole table, so that the programs in flight find
+    each other's data in L2. The grid has one dimension, as the others end at 65,535.
+    """
+    first = tl.program_id(0) // (width * tiles) * width
+    at, here = tl.program_id(0) - first * tiles, tl.minimum(width, lanes - first)
+    line = table + at // here * 5
+    tile = Tile(
+        tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
+    )
+    return tile, first + at % here
+
+
+@triton.jit
+def merge(top, total, old_lse):
+    """Merge `total` = sum(exp(score - top)) with an earlier result.
+
+    Returns the factors of the new, unnormalised output and of the old output, and the lse.
+    """
+    both = tl.maximum(top, old_lse)
+    new, old = tl.exp(top - both), tl.exp(old_lse - both)
+    total = total * new + old
+    norm = 1.0 / tl.where(total == 0.0, 1.0, total)
+    return new * norm, old * norm, both + tl.log(total)

@@ -1,0 +1,366 @@
+"""The backward, in one pass. A program owns a tile of keys, and steps through tiles of queries.
+
+One warp loads. Two warpgroups keep dK and dV in registers and work on transposed scores, so that
+P and dS feed the next products straight from registers. Each has 64 of 128 keys; or, where a head
+is wider than 128, half the columns of the same 64 keys.
+
+dS also goes to shared memory, from which each warpgroup computes half of a dQ tile and adds it to
+the fp32 sum by TMA. The order of those additions varies, so dQ is not bitwise repeatable.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ...planning.spans import Block
+from ..device import INF, find_work
+from ..interface import Saved, Scoring
+from ..launch import card, key_gradients
+from ..upload import tiling, work_table
+from .pipes import Pipe, claim, load, make_barriers, make_pipe, make_slots, release, take
+from .tiles import (
+    COMPUTE_REGISTERS,
+    LAUNCH_REGISTERS,
+    LOADER_REGISTERS,
+    LOG2E,
+    ROWS,
+    SHARED_VECTOR,
+    accumulator,
+    as_operand,
+    describe,
+    load_spans,
+    masked,
+    padded,
+    store_rows,
+    swizzled,
+    tanh,
+    zeros,
+)
+from .versions import sync_threads, tma_add
+
+_SIDE_BY_SIDE = gl.constexpr(8)  # Owners that go through the table together.
+
+
+def backward(
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    block: Block,
+    scoring: Scoring,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> None:
+    (batch, query_count, heads, size), v_size = saved.q.shape, v.shape[3]
+    width, v_width, keys, queries = padded(size), padded(v_size), 128, 64
+    if max(width, v_width) > 128:
+        width, v_width, keys, queries = max(width, 128), max(v_width, 128), 64, 32
+    dq_tile = (queries // 2, width) if width == 64 else (queries, width // 2)
+
+    spans, group = block.spans.transposed, heads // k.shape[2]
+    table, edges, tiles = work_table(spans, keys, k.device, skip_idle=False)
+    with key_gradients(dk, dv, group, tiling(spans, keys).busy) as results:
+        owners = results[0].shape[2]
+        _backward_kernel[(tiles * batch * owners,)](
+            describe(saved.q, queries, width),
+            describe(saved.dout, queries, v_width),
+            describe(k, keys, width),
+            describe(v, keys, v_width),
+            describe(dq, *dq_tile),
+            *results,
+            saved.lse,
+            saved.delta,
+            scoring.scale,
+            (scoring.softcap or scoring.scale) * LOG2E.value,
+            scoring.scale / scoring.softcap if scoring.softcap else None,
+            table,
+            edges,
+            tiles,
+            query_count,
+            k.shape[1],
+            heads,
+            group,
+            owners,
+            card(k.device).multiprocessors,
+            SIZE=size,
+            V_SIZE=v_size,
+            num_warps=4,
+            maxnreg=LAUNCH_REGISTERS,
+        )
+
+
+class Walk(NamedTuple):
+    """The order of a program's steps: all of its heads at one tile of queries, then the next."""
+
+    steps: Any
+    batch: Any
+    first_head: Any
+    last_head: Any
+    first_query: Any
+    stride: Any
+
+
+class Job(NamedTuple):
+    """`gain` and `inner` are as in the forward."""
+
+    tile: Any
+    edges: Any
+    scale: Any
+    gain: Any
+    inner: Any
+
+
+class Shared(NamedTuple):
+    """Shared memory. The slots of dout, lse and delta go by the barriers of q."""
+
+    k: Any
+    v: Any
+    kv_full: Any
+    q: Any
+    dout: Any
+    lse: Any
+    delta: Any
+    ds: Any
+    dq: Any
+
+
+class Results(NamedTuple):
+    """`first` is the number of this owner's vector for key 0, in dk and dv."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    first: Any
+    owners: Any
+    key_count: Any
+
+
+@gluon.jit(
+    do_not_specialize=["tiles", "query_count", "key_count", "heads", "group", "owners", "wave"]
+)
+def _backward_kernel(
+    q_desc,
+    dout_desc,
+    k_desc,
+    v_desc,
+    dq_desc,
+    dk,
+    dv,
+    lse,
+    delta,
+    scale,
+    gain,
+    inner,
+    table,
+    edges,
+    tiles,
+    query_count,
+    key_count,
+    heads,
+    group,
+    owners,
+    wave,
+    SIZE: gl.constexpr,
+    V_SIZE: gl.constexpr,
+):
+    QUERIES: gl.constexpr = q_desc.block_shape[2]
+    tile, lane = find_work(table, tiles, gl.num_programs(0) // tiles, _SIDE_BY_SIDE)
+    batch, owner, share = lane // owners, lane % owners, heads // owners
+    # Programs share Q, dO and dQ through L2 only while they are at the same queries. Under a causal
+    # mask, a wave that starts together from the last query ends staggered, by just as much as the
+    # next wave's first queries are: so waves alternate direction.
+    downward = gl.program_id(0) // wave % 2 == 0
+    count = gl.cdiv(tile.stop - tile.start, QUERIES)
+    walk = Walk(
+        count * share,
+        batch,
+        owner * share,
+        owner * share + share - 1,
+        tile.start + gl.where(downward, (count - 1) * QUERIES, 0),
+        gl.where(downward, -QUERIES, QUERIES),
+    )
+
+    # With 64 columns, the warpgroups split dQ by queries, and no swizzle may straddle the halves.
+    DS_LAYOUT: gl.constexpr = swizzled(dq_desc.block_shape[2], 16)
+    ds_slots = gl.allocate_shared_memory(q_desc.dtype, [2, 2 * ROWS, QUERIES], DS_LAYOUT)
+    shared = Shared(
+        k=make_slots(k_desc, 1),
+        v=make_slots(v_desc, 1),
+        kv_full=make_barriers(1, 1).index(0),
+        q=make_pipe(q_desc),
+        dout=make_slots(dout_desc, 2),
+        lse=gl.allocate_shared_memory(gl.float32, [2, QUERIES], SHARED_VECTOR),
+        delta=gl.allocate_shared_memory(gl.float32, [2, QUERIES], SHARED_VECTOR),
+        ds=Pipe(ds_slots, make_barriers(2, 2), make_barriers(2, 2)),
+        dq=make_slots(dq_desc, 2),
+    )
+    job = Job(tile, edges, scale, gain, inner)
+    first = batch.to(gl.int64) * key_count * owners + owner
+    results = Results(dq_desc, dk, dv, first, owners, key_count)
+    descs = (q_desc, dout_desc, k_desc, v_desc)
+    this_row = batch.to(gl.int64) * heads * query_count
+    statistics = (lse + this_row, delta + this_row, query_count)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_compute, (job, walk, shared, results, gl.constexpr(0), SIZE, V_SIZE)),
+            (_compute, (job, walk, shared, results, gl.constexpr(1), SIZE, V_SIZE)),
+            (_load, (tile.row, walk.first_head // group, walk, shared, descs, statistics)),
+        ],
+        [4, 1],
+        [COMPUTE_REGISTERS, LOADER_REGISTERS],
+    )
+
+
+@gluon.jit
+def _advance(walk, query, head):
+    """The next step's first query and head."""
+    wraps = head == walk.last_head
+    return gl.where(wraps, query + walk.stride, query), gl.where(wraps, walk.first_head, head + 1)
+
+
+@gluon.jit
+def _load(key, kv_head, walk, shared, descs, statistics):
+    q_desc, dout_desc, k_desc, v_desc = descs
+    lse_ptr, delta_ptr, query_count = statistics
+    mbarrier.expect(shared.kv_full, k_desc.block_type.nbytes + v_desc.block_type.nbytes)
+    load(k_desc, walk.batch, kv_head, key, shared.kv_full, shared.k.index(0))
+    load(v_desc, walk.batch, kv_head, key, shared.kv_full, shared.v.index(0))
+
+    query, head = walk.first_query, walk.first_head
+    for step in range(walk.steps):
+        rows = query + gl.arange(0, shared.lse.shape[1], gl.BlockedLayout([1], [32], [1], [0]))
+        at = head.to(gl.int64) * query_count + rows
+        lse = gl.load(lse_ptr + at, rows < query_count, -INF)
+        delta = gl.load(delta_ptr + at, rows < query_count, 0.0)
+
+        q_slot = claim(shared.q, step)
+        # An lse of +inf makes P zero, for queries past the end and for those that see no key.
+        shared.lse.index(step & 1).store(gl.where(lse == -INF, INF, lse * LOG2E))
+        shared.delta.index(step & 1).store(delta)
+        sync_threads()
+        full = shared.q.full.index(step & 1)
+        mbarrier.expect(full, q_desc.block_type.nbytes + dout_desc.block_type.nbytes)
+        load(q_desc, walk.batch, head, query, full, q_slot)
+        load(dout_desc, walk.batch, head, query, full, shared.dout.index(step & 1))
+        query, head = _advance(walk, query, head)
+
+
+@gluon.jit
+def _compute(
+    job, walk, shared, results, HALF: gl.constexpr, SIZE: gl.constexpr, V_SIZE: gl.constexpr
+):
+    QUERIES: gl.constexpr = shared.lse.shape[1]
+    DTYPE: gl.constexpr = shared.k.dtype
+    PER_QUERY: gl.constexpr = gl.SliceLayout(0, accumulator(QUERIES))
+    # This warpgroup's share: which keys, and which part of the columns.
+    PARTS: gl.constexpr = 2 * ROWS // shared.k.shape[1]
+    PART: gl.constexpr = HALF % PARTS
+    FIRST_KEY: gl.constexpr = HALF // PARTS * ROWS
+
+    tile = job.tile
+    keys = tile.row + FIRST_KEY + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(QUERIES)))
+    first, stop = load_spans(job.edges, keys)
+    blank = zeros(ROWS, QUERIES)
+    dk, dv = zeros(ROWS, shared.k.shape[2] // PARTS), zeros(ROWS, shared.v.shape[2] // PARTS)
+    query, head = walk.first_query, walk.first_head
+    before = (query, head)
+
+    mbarrier.wait(shared.kv_full, 0)
+    for step in range(walk.steps):
+        k = _resident(shared.k, step).slice(FIRST_KEY, ROWS)
+        v = _resident(shared.v, step).slice(FIRST_KEY, ROWS)
+        q, dout = take(shared.q, step), shared.dout.index(step & 1)
+        s = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
+        dp = warpgroup_mma(v, dout.permute((1, 0)), blank, use_acc=False, is_async=True)
+        lse = shared.lse.index(step & 1).load(PER_QUERY)
+        s = warpgroup_mma_wait(1, deps=[s])
+        if job.inner is not None:
+            s = tanh(s * job.inner)
+        if (query < tile.clear_start) | (query > tile.clear_stop - QUERIES):
+            s = masked(s, first - query, stop - query)
+        p = gl.exp2(s * job.gain - lse[None, :])
+        # The derivative of tanh. The floor is for masked scores, where 0 * -inf would be NaN.
+        slope = p if job.inner is None else p * gl.maximum(1.0 - s * s, 0.0)
+        dp = warpgroup_mma_wait(0, deps=[dp])
+        delta = shared.delta.index(step & 1).load(PER_QUERY)
+        ds = (slope * (dp - delta[None, :])).to(DTYPE)
+
+        p = as_operand(p, DTYPE, dv.shape[1])
+        dv = warpgroup_mma(p, _columns(dout, PART, PARTS), dv, is_async=True)
+        claim(shared.ds, step).slice(HALF * ROWS, ROWS).store(ds)
+        fence_async_shared()
+        mbarrier.arrive(shared.ds.full.index(step & 1))
+
+        # dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in step;
+        # step 0 computes one and drops it, which keeps the products out of branches.
+        dq = _start_dq(shared, gl.maximum(step - 1, 0), HALF)
+        ds = as_operand(ds, DTYPE, dk.shape[1])
+        dk = warpgroup_mma(ds, _columns(q, PART, PARTS), dk, is_async=True)
+        dq = warpgroup_mma_wait(1, deps=[dq])
+        if step > 0:
+            _add_dq(dq, results.dq, walk.batch, before, shared, step - 1, HALF)
+        dk, dv, p, ds = warpgroup_mma_wait(0, deps=[dk, dv, p, ds])
+        release(shared.q, step)
+        before = (query, head)
+        query, head = _advance(walk, query, head)
+
+    if walk.steps > 0:
+        last = warpgroup_mma_wait(0, deps=[_start_dq(shared, walk.steps - 1, HALF)])
+        _add_dq(last, results.dq, walk.batch, before, shared, walk.steps - 1, HALF)
+
+    vectors, live = results.first + keys.to(gl.int64) * results.owners, keys < results.key_count
+    K_SKIP: gl.constexpr = PART * dk.shape[1]
+    V_SKIP: gl.constexpr = PART * dv.shape[1]
+    store_rows(dk * job.scale, results.dk + vectors * SIZE + K_SKIP, live, SIZE - K_SKIP)
+    store_rows(dv, results.dv + vectors * V_SIZE + V_SKIP, live, V_SIZE - V_SKIP)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _resident(slots, step):
+    """K or V. `step >> 30` is 0, but stops the compiler from lifting every wgmma descriptor of the
+    tile out of the loop, where they would spill."""
+    return slots.index(step >> 30)
+
+
+@gluon.jit
+def _columns(tile, PART: gl.constexpr, PARTS: gl.constexpr):
+    return tile.slice(tile.shape[1] // PARTS * PART, tile.shape[1] // PARTS, 1)
+
+
+@gluon.jit
+def _start_dq(shared, step, HALF: gl.constexpr):
+    """dQ transposed, because that layout goes to shared memory without bank conflicts."""
+    k, ds = _resident(shared.k, step), take(shared.ds, step).slice(0, shared.k.shape[1])
+    if k.shape[1] == ROWS:  # A product cannot have fewer rows.
+        ds = _columns(ds, HALF, 2)
+    else:
+        k = _columns(k, HALF, 2)
+    blank = zeros(k.shape[1], ds.shape[1])
+    return warpgroup_mma(k.permute((1, 0)), ds, blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _add_dq(dq, desc, batch, place, shared, step, HALF: gl.constexpr):
+    release(shared.ds, step)
+    query, head = place
+    tile = shared.dq.index(HALF)
+    tma.store_wait(0)
+    sync_threads()
+    tile.store(dq.permute(1, 0))
+    fence_async_shared()
+    sync_threads()
+    if shared.k.shape[2] == ROWS:
+        tma_add(desc, [batch, head, query + HALF * tile.shape[0], 0], tile)
+    else:
+        tma_add(desc, [batch, head, query, HALF * tile.shape[1]], tile)

@@ -1,0 +1,22 @@
+"""Gluon is experimental and its names move. Every difference between releases is here."""
+
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+if hasattr(tma, "async_atomic_add"):
+    tma_add = tma.async_atomic_add
+else:
+    from triton._C.libtriton import ir
+    from triton.experimental.gluon.language._core import builtin
+
+    @builtin
+    def tma_add(desc: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
+        """Triton 3.6 has the operation, but no name for it."""
+        corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+        add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+        _semantic.builder.create_async_tma_reduce(add, desc.handle, corner, tile.handle)

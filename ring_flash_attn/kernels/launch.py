@@ -1,0 +1,64 @@
+"""Host-side steps that the two GPU back ends share."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16  # Bytes: the widest load, and what TMA asks of addresses and strides.
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # Bytes that one program may use.
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda" or torch.version.hip:  # The interpreter, or no card of NVIDIA's.
+        return Card((0, 0), 16, 64 * 1024)
+    found = torch.cuda.get_device_properties(device)
+    capability = found.major, found.minor
+    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def readable(x: Tensor) -> Tensor:
+    """`x` with every head's vector contiguous and aligned. Slices of a fused QKV already are."""
+    step = ALIGNMENT // x.element_size()
+    outer = [stride for size, stride in zip(x.shape[:3], x.stride(), strict=False) if size > 1]
+    if x.stride(3) == 1 and x.data_ptr() % ALIGNMENT == 0:
+        if all(stride and stride % step == 0 for stride in outer):
+            return x
+    size = x.shape[3]
+    return x.new_empty((*x.shape[:3], size + -size % step))[..., :size].copy_(x)
+
+
+def outer_strides(x: Tensor) -> list[int]:
+    """Of a readable tensor's batch, tokens and heads. PyTorch leaves those of size 1 arbitrary."""
+    spare = ALIGNMENT // x.element_size()
+    return [x.stride(dim) if x.shape[dim] > 1 else spare for dim in range(3)]
+
+
+@contextlib.contextmanager
+def key_gradients(dk: Tensor, dv: Tensor, group: int, tiles: int) -> Iterator[list[Tensor]]:
+    """Where the backward's programs write dK and dV.
+
+    A program owns a tile of keys for one head of these tensors. With few K/V heads that would
+    leave the GPU part idle, so a group's query heads are then dealt to several owners, whose
+    results are summed here.
+    """
+    batch, tokens, kv_heads, _ = dk.shape
+    wanted = 1.5 * card(dk.device).multiprocessors / (tiles * batch * kv_heads)
+    owners = next((n for n in range(1, group) if group % n == 0 and n >= wanted), group)
+    if owners == 1:
+        yield [dk, dv]
+        return
+    shape = batch, tokens, kv_heads * owners
+    parts = [x.new_empty((*shape, x.shape[3]), dtype=torch.float32) for x in (dk, dv)]
+    yield parts
+    for total, part in zip((dk, dv), parts, strict=True):
+        total.copy_(part.unflatten(2, (kv_heads, owners)).sum(3))

@@ -1,0 +1,179 @@
+"""The backward, as one kernel for dQ and one for dK and dV.
+
+That computes the weights twice, but every result has one owner: no atomics, and the same bits on
+every run.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...planning.spans import Block
+from ..device import INF, find_work
+from ..interface import Saved, Scoring
+from ..launch import key_gradients
+from ..upload import tiling, work_table
+from .scores import Place, dropped, features, load_spans, masked, per_query, scores_of
+from .tiles import configure, dot, load_tile, result_tile, view, zeros
+
+_DELTA_ROWS = 32
+_COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners"]
+
+
+def delta(out: Tensor, dout: Tensor) -> Tensor:
+    batch, queries, heads, size = out.shape
+    result = out.new_empty((batch, heads, queries), dtype=torch.float32)
+    if result.numel():
+        tiles = triton.cdiv(queries, _DELTA_ROWS)
+        _delta_kernel[(tiles * batch * heads,)](
+            view(out), view(dout), result, tiles, queries, heads, _DELTA_ROWS, size
+        )
+    return result
+
+
+def backward(
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    block: Block,
+    scoring: Scoring,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> None:
+    q, device = saved.q, saved.q.device
+    (batch, queries, heads, _), group = q.shape, q.shape[2] // k.shape[2]
+    views = map(view, (q, k, v, saved.dout))
+    inputs = *views, saved.lse, saved.delta, features(scoring, block, device)
+    counts = queries, k.shape[1], heads, group
+
+    config, options = configure("dq", q, v)
+    table, edges, tiles = work_table(block.spans, config.rows, device, skip_idle=True)
+    _dq_kernel[(tiles * batch * heads,)](*inputs, dq, table, edges, tiles, *counts, **options)
+
+    config, options = configure("dkdv", q, v)
+    spans = block.spans.transposed
+    table, edges, tiles = work_table(spans, config.rows, device, skip_idle=False)
+    with key_gradients(dk, dv, group, tiling(spans, config.rows).busy) as results:
+        owners = results[0].shape[2]
+        _dkdv_kernel[(tiles * batch * owners,)](
+            *inputs, *results, table, edges, tiles, *counts, owners, **options
+        )
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _delta_kernel(
+    out_view, dout_view, result, tiles, query_count, heads, ROWS: tl.constexpr, SIZE: tl.constexpr
+):
+    head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
+    batch, rows = rest // tiles, rest % tiles * ROWS + tl.arange(0, ROWS)
+    out = load_tile(out_view, batch, head, rows, query_count, SIZE).to(tl.float32)
+    dout = load_tile(dout_view, batch, head, rows, query_count, SIZE).to(tl.float32)
+    result += (batch * heads + head).to(tl.int64) * query_count
+    tl.store(result + rows, tl.sum(out * dout, 1), rows < query_count)
+
+
+@triton.jit
+def _row_statistics(lse_ptr, delta_ptr, at):
+    """An lse of +inf gives weights of 0 to rows past the end, and to those that see nothing."""
+    lse = per_query(lse_ptr, at, INF)
+    return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _dq_kernel(
+    q_view,
+    k_view,
+    v_view,
+    dout_view,
+    lse_ptr,
+    delta_ptr,
+    f,
+    dq_ptr,
+    table,
+    edges,
+    tiles,
+    query_count,
+    key_count,
+    heads,
+    group,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+):
+    tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, group)
+    batch, head = lane // heads, lane % heads
+    rows = tile.row + tl.arange(0, ROWS)
+    first, stop = load_spans(edges, rows)
+    q = load_tile(q_view, batch, head, rows, query_count, SIZE)
+    dout = load_tile(dout_view, batch, head, rows, query_count, V_SIZE)
+    own = Place(batch, head, heads, rows[:, None], query_count, tile.start, key_count)
+    lse, delta = _row_statistics(lse_ptr, delta_ptr, own)
+
+    dq = zeros(ROWS, SIZE)
+    for start in range(tile.start, tile.stop, COLUMNS):
+        keys = start + tl.arange(0, COLUMNS)
+        at = Place(batch, head, heads, rows[:, None], query_count, keys[None, :], key_count)
+        k = load_tile(k_view, batch, head // group, keys, tile.stop, SIZE)
+        v = load_tile(v_view, batch, head // group, keys, tile.stop, V_SIZE)
+        scores, slope = scores_of(dot(q, tl.trans(k)), f, at)
+        weights = tl.exp(masked(scores, tile, start, COLUMNS, at.keys, first, stop) - lse)
+        dscores = weights * (dropped(dot(dout, tl.trans(v)), f, at) - delta) * slope
+        dq = dot(dscores, k, dq)
+
+    dq_ptr, live = result_tile(dq_ptr, batch, head, rows, query_count, heads, SIZE)
+    tl.store(dq_ptr, tl.load(dq_ptr, live) + dq, live)
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _dkdv_kernel(
+    q_view,
+    k_view,
+    v_view,
+    dout_view,
+    lse_ptr,
+    delta_ptr,
+    f,
+    dk_ptr,
+    dv_ptr,
+    table,
+    edges,
+    tiles,
+    query_count,
+    key_count,
+    heads,
+    group,
+    owners,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+):
+    """Works on transposed tiles: its rows are keys, and its columns queries."""
+    tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, 8)
+    batch, owner, share = lane // owners, lane % owners, heads // owners
+    rows = tile.row + tl.arange(0, ROWS)
+    first, stop = load_spans(edges, rows)
+    k = load_tile(k_view, batch, owner * share // group, rows, key_count, SIZE)
+    v = load_tile(v_view, batch, owner * share // group, rows, key_count, V_SIZE)
+
+    dk, dv = zeros(ROWS, SIZE), zeros(ROWS, V_SIZE)
+    for head in range(owner * share, (owner + 1) * share):
+        for start in range(tile.start, tile.stop, COLUMNS):
+            queries = start + tl.arange(0, COLUMNS)
+            at = Place(batch, head, heads, queries[None, :], query_count, rows[:, None], key_count)
+            q = load_tile(q_view, batch, at.head, queries, tile.stop, SIZE)
+            dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_SIZE)
+            lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
+            scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
+            weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
+            dscores = weights * (dropped(dot(v, tl.trans(dout)), f, at) - delta) * slope
+            dv = dot(dropped(weights, f, at), dout, dv)
+            dk = dot(dscores, q, dk)
+
+    dk_ptr, live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, SIZE)
+    tl.store(dk_ptr, dk * f.scale, live)
+    dv_ptr, live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_SIZE)
+    tl.store(dv_ptr, dv, live)

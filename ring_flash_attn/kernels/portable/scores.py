@@ -1,0 +1,134 @@
+"""From products to scores: scale, soft cap, ALiBi and mask; and the dropout mask.
+
+Index arguments only have to broadcast against the tile, so these serve transposed tiles too.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...planning.spans import Block
+from .. import dropout
+from ..device import INF
+from ..interface import Scoring, global_indices
+
+_QUERY_SALT, _KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
+_SPARE_BITS = tl.constexpr(32 - dropout.RESOLUTION)
+
+
+class Features(NamedTuple):
+    """`Scoring` as a kernel argument. A feature that is None is compiled out."""
+
+    scale: Any
+    softcap: Any = None
+    slopes: Any = None
+    query_index: Any = None
+    key_index: Any = None
+    seed: Any = None
+    threshold: Any = None
+    boost: Any = None
+    first_head: Any = None
+
+
+def features(scoring: Scoring, block: Block, device: Any) -> Features:
+    result = Features(scoring.scale, scoring.softcap or None, scoring.row_slopes(block))
+    if scoring.slopes is not None or scoring.seed is not None:
+        query_index, key_index = global_indices(block, device)
+        result = result._replace(query_index=query_index, key_index=key_index)
+    if scoring.seed is not None:
+        # As floats, which are exact here, because Triton compiles anew for some integer values.
+        result = result._replace(
+            seed=scoring.seed,
+            threshold=float(dropout.threshold(scoring.dropout_p)),
+            boost=1 / (1 - scoring.dropout_p),
+            first_head=float(scoring.first_head),
+        )
+    return result
+
+
+class Place(NamedTuple):
+    """Where a tile lies. `queries` and `keys` are local rows, and may run past their counts."""
+
+    batch: Any
+    head: Any
+    heads: Any
+    queries: Any
+    query_count: Any
+    keys: Any
+    key_count: Any
+
+
+@triton.jit
+def scores_of(products, f, at):
+    """The scores, and their derivative by `scale * products`."""
+    scores, slope = products * f.scale, 1.0
+    if f.softcap is not None:
+        capped = _tanh(scores / f.softcap)
+        scores, slope = capped * f.softcap, 1.0 - capped * capped
+    if f.slopes is not None:
+        query, key = _global_indices(f, at)
+        scores -= per_query(f.slopes, at, 0.0) * tl.abs(query - key).to(tl.float32)
+    return scores, slope
+
+
+@triton.jit
+def masked(scores, tile, start, WIDTH: tl.constexpr, columns, first, stop):
+    """Minus infinity outside each row's span, for the WIDTH columns from `start`."""
+    if (start < tile.clear_start) | (start > tile.clear_stop - WIDTH):
+        scores = tl.where((columns >= first) & (columns < stop), scores, -INF)
+    return scores
+
+
+@triton.jit
+def load_spans(edges, rows):
+    at = edges + 2 * rows.to(tl.int64)
+    return tl.load(at)[:, None], tl.load(at + 1)[:, None]
+
+
+@triton.jit
+def per_query(pointer, at, other):
+    """From a tensor that is laid out like `lse`."""
+    lane = (at.batch * at.heads + at.head).to(tl.int64)
+    return tl.load(pointer + lane * at.query_count + at.queries, at.queries < at.query_count, other)
+
+
+@triton.jit
+def dropped(x, f, at):
+    """`x` under the mask of `dropout.kept`."""
+    if f.seed is not None:
+        query, key = _global_indices(f, at)
+        bits = _mix(_hashed(f, at, _QUERY_SALT, query) ^ _hashed(f, at, _KEY_SALT, key))
+        x = tl.where(bits >> _SPARE_BITS >= tl.cast(f.threshold, tl.uint32), x * f.boost, 0.0)
+    return x
+
+
+@triton.jit
+def _global_indices(f, at):
+    query = tl.load(f.query_index + at.queries, at.queries < at.query_count, 0)
+    return query, tl.load(f.key_index + at.keys, at.keys < at.key_count, 0)
+
+
+@triton.jit
+def _hashed(f, at, SALT: tl.constexpr, token):
+    seed = tl.load(f.seed)
+    state = _mix(seed.to(tl.uint32) + SALT)
+    state = _mix(state + (seed >> 32).to(tl.uint32))
+    state = _mix(state + at.batch.to(tl.uint32))
+    state = _mix(state + tl.cast(at.head, tl.uint32) + tl.cast(f.first_head, tl.uint32))
+    return _mix(state + token.to(tl.uint32))
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ x >> 16) * 0x85EBCA6B
+    x = (x ^ x >> 13) * 0xC2B2AE35
+    return x ^ x >> 16
+
+
+@triton.jit
+def _tanh(x):
+    """Near 0 the exponential form cancels, and a large cap would magnify that: use the series."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.04, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))

@@ -1,0 +1,107 @@
+"""Tile sizes, and loading and storing tiles."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import card, outer_strides, readable
+
+
+class Config(NamedTuple):
+    rows: int  # Owned by a program.
+    columns: int  # Visited in one step of its loop.
+    warps: int
+    stages: int
+
+
+# By kernel and padded head size. All fit the 99 KiB of sm_86, sm_89 and sm_120.
+_HALF = {
+    "forward": {64: Config(128, 64, 4, 3), 128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
+    "dq": {64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2)},
+    "dkdv": {64: Config(128, 32, 4, 3), 128: Config(64, 32, 4, 2), 256: Config(32, 32, 8, 2)},
+}
+# For cards with 160 KiB or more: sm_80, sm_90 and sm_100.
+_HALF_ROOMY = {
+    "forward": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2)},
+    "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
+    "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2)},
+}
+_SINGLE = {64: Config(32, 32, 4, 2), 128: Config(32, 16, 4, 1), 256: Config(16, 16, 4, 1)}
+
+
+def padded(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))
+
+
+def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
+    """A kernel's tile sizes, and the keyword arguments of its launch."""
+    size, v_size, single = q.shape[3], v.shape[3], q.element_size() == 4
+    width = max(64, padded(size), padded(v_size))
+    config = _SINGLE[width] if single else _HALF[kernel][width]
+    if not single and card(q.device).shared_memory >= 160 * 1024:
+        config = _HALF_ROOMY[kernel].get(width, config)
+    return config, {
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
+        "SIZE": size,
+        "V_SIZE": v_size,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+        # Fusing `product * scale - lse` would skip a rounding that the lse went through, which
+        # shows in fp32 gradients once scores reach the thousands.
+        "enable_fp_fusion": not single,
+    }
+
+
+class View(NamedTuple):
+    """An input. Strides are in bytes, always a multiple of 16, so one compile serves them all."""
+
+    pointer: Any
+    batch: Any
+    token: Any
+    head: Any
+
+
+def view(x: Tensor) -> View:
+    x = readable(x)
+    return View(x, *(stride * x.element_size() for stride in outer_strides(x)))
+
+
+@triton.jit
+def load_tile(x, batch, head, tokens, count, SIZE: tl.constexpr):
+    """[tokens, SIZE rounded up], with zeros past `count` tokens and past SIZE."""
+    columns = _columns(SIZE)[None, :]
+    start = x.pointer.to(tl.pointer_type(tl.int8))
+    start += batch.to(tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head
+    vectors = (start + tokens.to(tl.int64) * x.token).to(x.pointer.dtype)
+    vectors = tl.multiple_of(vectors, 16)
+    return tl.load(vectors[:, None] + columns, (tokens < count)[:, None] & (columns < SIZE), 0.0)
+
+
+@triton.jit
+def result_tile(pointer, batch, head, tokens, count, heads, SIZE: tl.constexpr):
+    """The addresses and mask of a tile in a contiguous [batch, count, heads, SIZE] tensor."""
+    columns = _columns(SIZE)[None, :]
+    vectors = (batch.to(tl.int64) * count + tokens[:, None]) * heads + head
+    return pointer + vectors * SIZE + columns, (tokens < count)[:, None] & (columns < SIZE)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, SIZE: tl.constexpr):
+    return tl.zeros([ROWS, _width(SIZE)], tl.float32)
+
+
+@triton.jit
+def dot(a, b, total=None):
+    # "ieee" rules out TF32, and changes nothing for 16-bit operands.
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def _columns(SIZE: tl.constexpr):
+    return tl.arange(0, _width(SIZE))
+
+
+_width = triton.constexpr_function(padded)
