@@ -1,0 +1,198 @@
+"""The calls that `check` makes: ours on each rank's shard, and FlashAttention-2 on the whole."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import ring_flash_attn
+
+from ..kernels import backends
+from ..kernels.interface import Scoring
+from ..planning.layout import Layout
+from .check_inputs import Problem
+
+Results = dict[str, Tensor]
+TOKEN_DIMS = {"out": 1, "lse": 2, "dq": 1, "dk": 1, "dv": 1}
+
+LAYOUTS: dict[str, Callable[[list[int], int], Layout]] = {
+    "contiguous": Layout.contiguous,
+    "per-document": functools.partial(Layout.contiguous, per_document=True),
+    "zigzag": Layout.zigzag,
+    "striped": Layout.striped,
+}
+_PREFIXES = {
+    "ring_flash_attn": "contiguous",
+    "zigzag_ring_flash_attn": "zigzag",
+    "stripe_flash_attn": "striped",
+    "ring_flash_attn_varlen": "per-document",
+    "zigzag_ring_flash_attn_varlen": "zigzag",
+    "llama3_flash_attn_varlen": "contiguous",
+}
+# The layout that each drop-in function expects.
+FUNCTIONS = {
+    f"{prefix}{packing}_func": layout
+    for prefix, layout in _PREFIXES.items()
+    for packing in ("", "_kvpacked", "_qkvpacked")
+}
+
+
+class Job(NamedTuple):
+    name: str  # Of a function or a layout.
+    problem: Problem
+    layout: Layout
+
+
+class Run(NamedTuple):
+    job: Job
+    backend: str
+    strategy: str
+    results: Results  # In global order, on the first rank's CPU. Empty on the other ranks.
+
+
+def prepare(name: str, problem: Problem, world_size: int) -> Job:
+    if name in FUNCTIONS:
+        if "varlen" not in name:
+            problem = problem._replace(boundaries=[0, problem.boundaries[-1]])
+        _check_fit(name, problem, world_size)
+    return Job(name, problem, LAYOUTS[FUNCTIONS.get(name, name)](problem.boundaries, world_size))
+
+
+def _check_fit(name: str, problem: Problem, world_size: int) -> None:
+    q, k, v = (tuple(x.shape) for x in problem[:3])
+    remedy = "or pass --layout, which takes any"
+    if ("qkvpacked" in name and q != k) or ("packed" in name and k != v):
+        raise ValueError(f"{name} cannot stack shapes {q}, {k} and {v}; make them equal, {remedy}")
+    if "varlen" in name and q[0] > 1:
+        raise ValueError(f"{name} takes no batch, and this one is {q[0]}; make it 1, {remedy}")
+    chunks = world_size * (2 if FUNCTIONS[name] == "zigzag" else 1)
+    for start, stop in pairwise([0, q[1]] if "llama3" in name else problem.boundaries):
+        if (stop - start) % chunks:
+            raise ValueError(
+                f"{name} cannot cut {stop - start} tokens into {chunks} equal chunks; "
+                f"use lengths that are multiples of {chunks}, {remedy}"
+            )
+
+
+def run(job: Job, device: torch.device, backend: str, strategy: str) -> Run:
+    """Collective: the forward and backward on every rank."""
+    rank, (name, problem, layout) = dist.get_rank(), job
+    q, k, v, dout = (layout.shard(x, rank, dim=1).to(device) for x in problem[:4])
+    if name in FUNCTIONS:
+        call = functools.partial(_drop_in, job, rank)
+    else:
+        call = functools.partial(
+            ring_flash_attn.attention,
+            layout=layout,
+            causal=problem.causal,
+            window=problem.window,
+            scale=problem.scale,
+            backend=backend,
+            strategy=strategy,
+            return_lse=True,
+        )
+    mine = {key: x.cpu() for key, x in _differentiate(call, q, k, v, dout).items()}
+
+    parts: list[Any] = [None] * layout.world_size
+    dist.gather_object(mine, None if rank else parts)
+    results = {
+        key: layout.unshard([part[key] for part in parts], dim)
+        for key, dim in TOKEN_DIMS.items()
+        if rank == 0
+    }
+    return Run(job, _backend_name(backend, q, v, problem.scale), strategy, results)
+
+
+def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
+    *inputs, dout = tensors
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out, lse = call(*leaves)
+    grads = torch.autograd.grad(out, leaves, dout)
+    return dict(zip(TOKEN_DIMS, (out.detach(), lse.detach(), *grads), strict=True))
+
+
+def _drop_in(job: Job, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    name, problem, layout = job
+    tensors = [q, k, v]
+    if "packed" in name:
+        loose = 0 if "qkvpacked" in name else 1
+        tensors[loose:] = [torch.stack(tensors[loose:], dim=2)]
+
+    cu_seqlens = layout.cu_seqlens.to(q.device, torch.int32)
+    extra: list[Any] = []
+    if "llama3" in name:
+        *extra, local_k_slice = ring_flash_attn.llama3_flash_attn_prepare_cu_seqlens(
+            cu_seqlens, problem.causal, rank, layout.world_size
+        )
+        extra += [1, local_k_slice]
+    elif "varlen" in name:
+        local = cu_seqlens // layout.world_size
+        extra = [local, int(local.diff().max())]
+
+    out, lse, _ = getattr(ring_flash_attn, name)(
+        *(x[0] if extra else x for x in tensors),
+        *extra,
+        softmax_scale=problem.scale,
+        causal=problem.causal,
+        window_size=problem.window,
+        return_attn_probs=True,
+    )
+    return (out[None], lse[None]) if extra else (out, lse)
+
+
+def _backend_name(asked: str, q: Tensor, v: Tensor, scale: float | None) -> str:
+    """What "auto" came to, by the rule that the call itself used."""
+    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
+    call = q, v, scoring, torch.are_deterministic_algorithms_enabled()
+    chosen = backends.choose(asked, *call)
+    for name in reversed(backends.NAMES):  # Slowest first, so that no other is loaded.
+        with contextlib.suppress(ValueError):
+            if backends.choose(name, *call) is chosen:
+                break
+    return name
+
+
+def check_flash_attention(problem: Problem, device: torch.device) -> None:
+    q, v = problem.q, problem.v
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        needs = "a GPU of compute capability 8.0 or later, and there is none"
+    elif q.dtype.itemsize != 2:
+        needs = f"bf16 or fp16, not {q.dtype}"
+    elif q.shape[3] != v.shape[3] or q.shape[3] % 8:
+        needs = f"one head size that is a multiple of 8, not {q.shape[3]} and {v.shape[3]}"
+    else:
+        return
+    raise ValueError(f"--against flash-attn needs {needs}; leave it out to compare with fp64 alone")
+
+
+def flash_attention(problem: Problem, device: torch.device) -> tuple[str, Results]:
+    """Whose copy of FlashAttention-2 ran, and its results. A batch runs as one long pack."""
+    batch, tokens = problem.q.shape[:2]
+    starts = [row * tokens + start for row in range(batch) for start in problem.boundaries[:-1]]
+    cu_seqlens = torch.tensor([*starts, batch * tokens], dtype=torch.int32, device=device)
+    longest = max(stop - start for start, stop in pairwise(problem.boundaries))
+    pack = cu_seqlens, cu_seqlens, longest, longest
+    try:
+        from flash_attn import __version__, flash_attn_varlen_func
+    except ImportError:
+        source = f"PyTorch {torch.__version__}'s copy of its kernels"
+        left, right = (None if side < 0 else side for side in problem.window)
+        options: dict[str, Any] = {"window_size_left": left, "window_size_right": right}
+        options |= {"dropout_p": 0.0, "is_causal": problem.causal, "return_debug_mask": False}
+        options |= {"scale": problem.scale}
+        forward = torch.ops.aten._flash_attention_forward
+    else:
+        source, forward = f"the flash-attn package, {__version__}", flash_attn_varlen_func
+        options = {"window_size": problem.window, "causal": problem.causal}
+        options |= {"softmax_scale": problem.scale, "return_attn_probs": True}
+
+    def call(*qkv: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = forward(*(x.flatten(0, 1) for x in qkv), *pack, **options)
+        return out.unflatten(0, (batch, tokens)), lse.unflatten(1, (batch, tokens)).transpose(0, 1)
+
+    return source, _differentiate(call, *(x.to(device) for x in problem[:4]))

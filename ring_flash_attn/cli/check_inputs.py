@@ -1,0 +1,139 @@
+"""The unsharded inputs of `check`: drawn at random, or read from a user's file."""
+
+import argparse
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..planning.boundaries import read_boundaries
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+# Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
+_LENGTHS = {"cuda": (144, 1104, 2784), "cpu": (48, 144, 288)}
+_REQUIRED, _OPTIONAL = ("q", "k", "v"), ("dout", "cu_seqlens", "scale")
+_SHAPES = "[tokens, heads, size] or [batch, tokens, heads, size]"
+
+
+class Problem(NamedTuple):
+    """The same on every rank. Tensors are `[batch, tokens, heads, size]`, on the CPU."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    dout: Tensor
+    boundaries: list[int]
+    scale: float | None
+    causal: bool
+    window: tuple[int, int]
+
+
+def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> Problem:
+    generator = torch.Generator().manual_seed(0)
+    lengths = args.documents
+    if args.input:
+        for name in ("batch", "heads", "kv_heads", "head_size"):
+            if getattr(args, name):
+                flag = name.replace("_", "-")
+                raise ValueError(f"--input sets the shape; leave out --{flag}")
+        try:
+            x = _read(args.input, DTYPES.get(args.dtype))
+            boundaries = _boundaries(x.get("cu_seqlens"), lengths, x["q"].shape[1])
+        except ValueError as error:
+            raise ValueError(f"--input {args.input}: {error}") from None
+    else:
+        lengths = lengths or [n + -n % (2 * world_size) for n in _LENGTHS[device.type]]
+        boundaries = read_boundaries([0, *accumulate(lengths)]).tolist()
+        heads, size = args.heads or 5, args.head_size or 128
+        counts = {"q": heads, "k": args.kv_heads or heads, "v": args.kv_heads or heads}
+        x = {
+            name: torch.randn(args.batch or 1, sum(lengths), count, size, generator=generator)
+            for name, count in counts.items()
+        }
+        x = {name: drawn.to(DTYPES[args.dtype or "bf16"]) for name, drawn in x.items()}
+
+    q, k, v = (x[name] for name in _REQUIRED)
+    if "dout" not in x:
+        x["dout"] = torch.randn(*q.shape[:3], v.shape[3], generator=generator).to(q.dtype)
+    scale = x["scale"].item() if "scale" in x else None
+    return Problem(q, k, v, x["dout"], boundaries, scale, args.causal, tuple(args.window))
+
+
+def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    x = _load(path)
+    if not set(_REQUIRED) <= set(x) <= {*_REQUIRED, *_OPTIONAL}:
+        names = ", ".join(sorted(x)[:8]) + ", ..." * (len(x) > 8)
+        raise ValueError(
+            f"it holds {names or 'nothing'}; save tensors named q, k and v, "
+            "and besides them at most dout, cu_seqlens and scale"
+        )
+    if "scale" in x and (x["scale"].numel() != 1 or not x["scale"].double().isfinite()):
+        raise ValueError(f"scale is {x['scale']}; save one finite number")
+    _check_shapes(x)
+
+    for name in (name for name in (*_REQUIRED, "dout") if name in x):
+        saved = x[name].dtype
+        if not saved.is_floating_point:
+            raise ValueError(f"{name} is {saved}; save floating-point values")
+        if dtype is None and saved not in DTYPES.values():
+            raise ValueError(f"{name} is {saved}, which attention does not take; pass --dtype")
+        if dtype is None and saved != x["q"].dtype:
+            raise ValueError(f"{name} is {saved}, but q is {x['q'].dtype}; pass --dtype")
+        x[name] = (x[name] if x[name].dim() == 4 else x[name][None]).to(dtype or saved)
+        if not x[name].isfinite().all():
+            raise ValueError(
+                f"{name} has NaN or infinite values in {x[name].dtype}, so there is no right "
+                "result; save finite values, in a type that holds them"
+            )
+    return x
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    try:
+        from safetensors import SafetensorError, safe_open
+    except ImportError:
+        raise ValueError("reading it needs safetensors; pip install safetensors") from None
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise ValueError(
+            f"it cannot be read as safetensors ({error}); "
+            "write it with safetensors.torch.save_file, and copy it whole, as binary"
+        ) from None
+    if misplaced := set(metadata) & set(_OPTIONAL):
+        raise ValueError(f"{min(misplaced)} is in the metadata; save it as a tensor")
+    return tensors
+
+
+def _check_shapes(x: dict[str, Tensor]) -> None:
+    q, k, v = (x[name].shape for name in _REQUIRED)
+    found = f"q, k and v have shapes {tuple(q)}, {tuple(k)} and {tuple(v)}"
+    if len(q) not in (3, 4) or any(len(s) != len(q) or 0 in s for s in (q, k, v)):
+        raise ValueError(f"{found}; save each as {_SHAPES}, and none empty")
+    # Models hold heads before tokens. With equal head counts only the sizes give that away.
+    if k[:-2] != q[:-2] or v[:-1] != k[:-1] or q[-2] > max(q[-3], 128):
+        raise ValueError(f"{found}; save the same tokens of each, before the heads: {_SHAPES}")
+    if "dout" in x and x["dout"].shape != (out := (*q[:-1], v[-1])):
+        raise ValueError(f"dout has shape {tuple(x['dout'].shape)}; save it as out's, {out}")
+
+
+def _boundaries(saved: Tensor | None, lengths: list[int] | None, tokens: int) -> list[int]:
+    if saved is not None and lengths:
+        raise ValueError("it has cu_seqlens of its own; leave out --documents")
+    given = [0, *accumulate(lengths or [tokens])] if saved is None else saved
+    boundaries = read_boundaries(given).tolist()
+    if boundaries[-1] != tokens:
+        source = "--documents" if lengths else "cu_seqlens"
+        raise ValueError(f"q has {tokens} tokens, but {source} covers {boundaries[-1]}; cover all")
+    return boundaries

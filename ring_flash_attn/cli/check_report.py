@@ -1,0 +1,135 @@
+"""Measures a run of `check` against the reference, and prints it as tables or JSON."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..planning.layout import Layout
+from . import launch
+from .check_calls import FUNCTIONS, TOKEN_DIMS, Run, flash_attention
+
+Record = dict[str, Any]
+
+
+def measure(run: Run, device: torch.device, against: bool) -> Record:
+    """One entry of the JSON's "checks"."""
+    name, problem, layout = run.job
+    q, k, v, dout = (x.to(device) for x in problem[:4])
+    ours = {key: x.to(device) for key, x in run.results.items()}
+    options = reference.Options(problem.boundaries, problem.causal, problem.window, problem.scale)
+    exact = reference.evaluate(q, k, v, options, dout)
+    plain = reference.evaluate(q, k, v, options, dout, dtype=q.dtype) if q.itemsize == 2 else None
+    verdicts = reference.judge(ours, exact, plain)
+    source, theirs = flash_attention(problem, device) if against else (None, {})
+
+    results = {}
+    for key, dim in TOKEN_DIMS.items():
+        verdict = verdicts[key]
+        results[key] = {
+            "value": _size(exact[key].abs()),
+            "error": _by_rank(reference.difference(ours[key], exact[key]), layout, dim),
+            "rule": {**verdict._asdict(), "passed": verdict.passed},
+        }
+        if against:
+            results[key]["flash_attn"] = {
+                "difference": _by_rank(reference.difference(ours[key], theirs[key]), layout, dim),
+                "error": _size(reference.difference(theirs[key], exact[key])),
+            }
+    return {
+        "function": name if name in FUNCTIONS else "attention",
+        "layout": FUNCTIONS.get(name, name),
+        "backend": run.backend,
+        "strategy": run.strategy,
+        "ranks": layout.world_size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "shared_gpu": launch.shares_gpu(),
+        "dtype": str(q.dtype).removeprefix("torch."),
+        "shapes": {"q": list(q.shape), "k": list(k.shape), "v": list(v.shape)},
+        "cu_seqlens": problem.boundaries,
+        "causal": problem.causal,
+        "window": problem.window,
+        "scale": q.shape[3] ** -0.5 if problem.scale is None else problem.scale,
+        "flash_attn": source,
+        "results": results,
+        "passed": all(verdict.passed for verdict in verdicts.values()),
+    }
+
+
+def _size(x: Tensor) -> Record:
+    return {"max": reference.largest(x), "mean": x.mean().item() if x.numel() else 0.0}
+
+
+def _by_rank(x: Tensor, layout: Layout, dim: int) -> Record:
+    ranks = [_size(layout.shard(x, rank, dim)) for rank in range(layout.world_size)]
+    return {**_size(x), "ranks": ranks}
+
+
+def as_json(checks: list[Record]) -> str:
+    text = json.dumps({"passed": all(check["passed"] for check in checks), "checks": checks})
+    # JSON has no NaN or infinity, so they become null.
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
+
+
+def as_text(checks: list[Record]) -> str:
+    failures = [
+        f"{key} of {_title(check)}"
+        for check in checks
+        for key, result in check["results"].items()
+        if not result["rule"]["passed"]
+    ]
+    summary = f"FAILED: {'; '.join(failures)}" if failures else "PASSED"
+    return "\n\n".join([*(f"{_heading(check)}\n\n{_table(check)}" for check in checks), summary])
+
+
+def _title(check: Record) -> str:
+    return f"{check['function']} ({check['layout']})"
+
+
+def _heading(check: Record) -> str:
+    batch, tokens, heads, size = check["shapes"]["q"]
+    mask = "causal" if check["causal"] else "not causal"
+    if check["window"] != (-1, -1):
+        mask += f", window {check['window']}"
+    where = "sharing" if check["shared_gpu"] else "on"
+    lines = [
+        f"== {_title(check)}",
+        f"{_count(check['ranks'], 'rank')} {where} {check['device']}, "
+        f"back end {check['backend']}, strategy {check['strategy']}, {check['dtype']}, {mask}",
+        f"batch {batch}, {_count(tokens, 'token')} in "
+        f"{_count(len(check['cu_seqlens']) - 1, 'document')}, {_count(heads, 'head')} of {size} "
+        f"({check['shapes']['k'][2]} K/V), scale {check['scale']:.4g}",
+    ]
+    if check["flash_attn"]:
+        lines.append(f"FA2 is unsharded FlashAttention-2, from {check['flash_attn']}")
+    return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _table(check: Record) -> str:
+    def row(label: str, *sizes: Record) -> str:
+        return f"{label:<16}" + "".join(f"{x['max']:>12.2e}{x['mean']:>10.2e}" for x in sizes)
+
+    columns = ["fp64", "FA2"] if check["flash_attn"] else ["fp64"]
+    lines = [
+        " " * 16 + "".join(f"{'against ' + column:>22}" for column in columns),
+        " " * 16 + f"{'max':>12}{'mean':>10}" * len(columns),
+    ]
+    for key, result in check["results"].items():
+        rule, flash = result["rule"], result.get("flash_attn")
+        differences = [result["error"], *([flash["difference"]] if flash else [])]
+        lines.append(row(f"{key:<5}|value|", result["value"]))
+        for rank, sizes in enumerate(zip(*(x["ranks"] for x in differences), strict=True)):
+            lines.append(row(f"     rank {rank}", *sizes))
+        verdict = "ok" if rule["passed"] else "FAILED"
+        kind = "relative error" if key == "lse" else "error"
+        verdict += f": {kind} {rule['error']:.1e}, allowed {rule['allowed']:.1e}"
+        lines.append(f"{row('     all ranks', *differences)}   {verdict}")
+        if flash:
+            lines.append(row("     FA2", flash["error"]))
+    return "\n".join(lines)
