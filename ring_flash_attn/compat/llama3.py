@@ -1,4 +1,4 @@
-"""The llama3 family, in which each rank states its own queries and keys, and all K/V is gathered."""
+"""The llama3 family: each rank states its own queries and keys, and all K/V is gathered."""
 
 import numpy as np
 import torch
