@@ -13,6 +13,7 @@ from torch import Tensor
 from ..op.call import Arguments, Call, Sharding
 from ..op.examine import READERS, Shard, layout_shard
 from ..op.registered import snapshot
+from ..parallel.agreement import Fields
 from ..parallel.transport import Ranks
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.cache import Cache
@@ -72,11 +73,14 @@ class Family(NamedTuple):
             lengths = {f"the token count ({_ANY_SHARDS})": tokens}
             return shard._replace(fields={"the function": self.prefix, **lengths, **shard.fields})
 
-        key, build = (self.prefix, ranks.size, local.tobytes()), self._layout
-        layout, shown = _layouts.get(key, partial(build, local, ranks.size), ranks.size * tokens)
+        layout, shown = _layouts.get(
+            (self.prefix, ranks.size, local.tobytes()),
+            lambda: self._layout(local, ranks.size),
+            weight=ranks.size * tokens,
+        )
         what = "cu_seqlens" if self.extra else "the token count"
-        fields = {"the function": self.prefix, f"{what} ({_ANY_SHARDS})": shown}
-        return layout_shard(layout, call, ranks)._replace(fields=dict(fields))
+        fields: Fields = {"the function": self.prefix, f"{what} ({_ANY_SHARDS})": shown}
+        return layout_shard(layout, call, ranks)._replace(fields=fields)
 
     def _layout(self, local: Array, world_size: int) -> tuple[Layout, str]:
         """The layout that gives every rank these boundaries, and how they look in an error."""
