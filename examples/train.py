@@ -133,7 +133,7 @@ def train(args: argparse.Namespace, files: list[Path], device: torch.device) -> 
 
     losses = []
     steps = islice(packs(files, tokens), args.steps)
-    progress = tqdm(steps, total=args.steps, unit="step", disable=rank != 0)
+    progress = tqdm(steps, f"{len(files):,} files", args.steps, unit="step", disable=rank != 0)
     for ids, labels, lengths in progress:
         targets = max(1, int((labels != IGNORED).sum()))  # Of all ranks together.
         if args.baseline:
@@ -167,7 +167,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", type=Path, help="a folder of text files; default: Python's standard library")
+    add("--data", type=Path, help="a folder of UTF-8 files; default: Python's standard library")
     add("--tokens", type=int, help="in a step, over all ranks; default: 16,384 (1,024 on CPU)")
     add("--steps", type=int, default=50)
     add("--losses", type=Path, metavar="FILE", help="save every step's loss as JSON")
@@ -182,7 +182,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"--losses is {args.losses}; name a file in a folder that exists")
     folder = args.data or Path(sysconfig.get_path("stdlib"))
     if not (files := text_files(folder, "" if args.data else ".py")):
-        parser.error(f"{folder} is not a folder with text files in it; pass one as --data")
+        parser.error(f"{folder} is not a folder with UTF-8 text files in it; pass one as --data")
 
     with process_group() as device:
         if args.baseline and dist.get_world_size() > 1:

@@ -65,7 +65,7 @@ def test_a_folder_without_text_is_refused(tmp_path, capsys):
     (tmp_path / "image.png").write_bytes(b"\x89PNG\0")
     with pytest.raises(SystemExit):
         train.main(["--data", str(tmp_path)])
-    assert "is not a folder with text files" in capsys.readouterr().err
+    assert "is not a folder with UTF-8 text files" in capsys.readouterr().err
 
 
 def test_captured_inputs_give_the_models_own_attention_and_pass_the_check(tmp_path):
