@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from . import runs
+from . import balance, runs
 from .boundaries import Array, Integers, integer_vector, read_boundaries
 from .cache import Cache
-from .limits import check_rank, check_world_size
+from .limits import check_mask, check_rank, check_world_size
 from .runs import Runs
+from .spans import Window
 
 _CUTS: dict[str, Callable[[Array, int], Runs]] = {
     "contiguous": runs.contiguous,
@@ -62,6 +63,23 @@ class Layout:
     def striped(cls, cu_seqlens: int | Integers, world_size: int) -> "Layout":
         """Token t of the pack is on rank t % W."""
         return cls("striped", read_boundaries(cu_seqlens), world_size)
+
+    @classmethod
+    def balanced(
+        cls,
+        cu_seqlens: int | Integers,
+        world_size: int,
+        causal: bool = True,
+        window: tuple[int, int] = (-1, -1),
+    ) -> "Layout":
+        """Equal tokens and equal work under this mask, with short documents kept whole.
+
+        Any mask gives exact results on it. Unlike the others, its cut may improve in a release.
+        """
+        boundaries, world_size = read_boundaries(cu_seqlens), check_world_size(world_size)
+        check_mask(causal, window)
+        cut = balance.balanced(boundaries, world_size, Window.of(causal, window))
+        return cls("balanced", boundaries, world_size, cut)
 
     @classmethod
     def from_indices(

@@ -1,6 +1,9 @@
 """The sizes past which a call is refused."""
 
 import numbers
+from collections.abc import Sequence
+
+import numpy as np
 
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 2**31 - 1
@@ -29,3 +32,13 @@ def check_rank(rank: int, world_size: int) -> int:
             f"rank is {rank!r}; pass the rank inside the group, from 0 to {world_size - 1}"
         )
     return int(rank)
+
+
+def check_mask(causal: bool, window: Sequence[int]) -> None:
+    if not isinstance(causal, int | np.bool_):
+        raise ValueError(f"causal is {causal!r}; pass True or False")
+    pair = isinstance(window, tuple | list) and len(window) == 2
+    if not pair or not all(is_integer(side) and side >= -1 for side in window):
+        raise ValueError(
+            f"window is {window!r}; pass (left, right): token counts, or -1 for no bound"
+        )

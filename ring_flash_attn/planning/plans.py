@@ -1,5 +1,6 @@
 """One rank's plan for a call: what it computes at each step, and what it sends and receives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -9,9 +10,9 @@ import numpy as np
 from .boundaries import Array
 from .cache import Cache
 from .layout import Layout
-from .needs import needs
+from .needs import Demand, between_teams, direct_visits, ring_hops
 from .runs import Runs
-from .spans import Block, Sight, Window
+from .spans import Block, Sight, Window, count_below
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,32 +87,22 @@ def plan(layout: Layout, rank: int, window: Window, strategy: str, degree: int =
     """`degree` is the heads gathered at a time for "allgather", and the team size for "ulysses"."""
 
     def build() -> Plan:
-        runs, boundaries = layout._runs, layout._boundaries
+        demand = Demand.of(layout, window)
         if strategy == "allgather":
-            return _allgather(runs, boundaries, rank, window, degree)
+            return _allgather(demand, rank, degree)
         if strategy == "ulysses":
-            return _ulysses(runs, boundaries, rank, window, degree)
-        route = _direct if strategy == "direct" else _ring
-        return route(runs, boundaries, rank, window)
+            return _ulysses(demand, rank, degree)
+        if strategy == "direct":
+            return _direct(demand, rank)
+        return _ring(demand, demand.needs, demand.runs.indices, rank)
 
     return cache.get((layout, rank, window, strategy, degree), build, weight=layout.num_tokens)
 
 
-def needs_by_distance(runs: Runs, boundaries: Array, window: Window) -> Array:
-    """[o, d] says whether the rank d places after o needs o's keys."""
-    owner = np.arange(runs.world_size)[:, None]
-    return needs(runs, boundaries, window)[(owner + owner.T) % runs.world_size, owner]
-
-
-def ring_hops(runs: Runs, boundaries: Array, window: Window) -> Array:
-    """How far each rank's keys go round the ring: to the last rank that needs them."""
-    return (needs_by_distance(runs, boundaries, window) * np.arange(runs.world_size)).max(1)
-
-
-def _ring(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
-    world, hops = runs.world_size, ring_hops(runs, boundaries, window)
+def _ring(demand: Demand, needs: Array, indices: Callable[[int], Array], rank: int) -> RingPlan:
+    world, hops = len(needs), ring_hops(needs)
     before, after = (rank - 1) % world, (rank + 1) % world
-    queries = Sight.of(runs.indices(rank), boundaries, window)
+    queries = Sight.of(indices(rank), demand.boundaries, demand.window)
     everything = Rows(np.arange(len(queries.token)))
 
     steps = []
@@ -119,7 +110,7 @@ def _ring(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
         owner, step = (rank - distance) % world, Step()
         if hops[owner] >= distance:
             step = Step(
-                Block.of(queries, runs.indices(owner)),
+                Block.of(queries, indices(owner)),
                 keys_from=before,
                 sums_from=before if distance > 1 else None,
                 sums_to=after if hops[owner] > distance else owner,
@@ -134,29 +125,26 @@ def _ring(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
     return RingPlan(Block.of(queries, queries.token), tuple(steps))
 
 
-def _direct(runs: Runs, boundaries: Array, rank: int, window: Window) -> RingPlan:
-    world, needed = runs.world_size, needs_by_distance(runs, boundaries, window)
-    queries = Sight.of(runs.indices(rank), boundaries, window)
-    audience = Sight.of(queries.token, boundaries, window.mirrored())
-
+def _direct(demand: Demand, rank: int) -> RingPlan:
+    queries = Sight.of(demand.runs.indices(rank), demand.boundaries, demand.window)
     steps = []
-    for distance in (np.flatnonzero(needed[:, 1:].any(0)) + 1).tolist():
-        owner, reader, step = (rank - distance) % world, (rank + distance) % world, Step()
-        if needed[owner, distance]:
-            keys = runs.indices(owner)
-            seen = queries.among(keys).transposed
-            block = Block.of(queries, keys[seen.stop > seen.first])
+    for visitors in direct_visits(demand.needs).tolist():
+        step = Step()
+        if (owner := visitors[rank]) >= 0:
+            keys = demand.runs.indices(owner)
+            block = Block.of(queries, keys[demand.seen_by(rank, keys)])
             step = Step(block, keys_from=owner, sums_to=owner)
-        if needed[rank, distance]:
-            seen = audience.among(runs.indices(reader))
-            lent = Own(reader, Rows(np.flatnonzero(seen.stop > seen.first)))
+        if rank in visitors:
+            reader = visitors.index(rank)
+            lent = Own(reader, Rows(demand.seen_by(reader, queries.token)))
             step = step._replace(lend=lent, collect=lent)
         steps.append(step)
     return RingPlan(Block.of(queries, queries.token), tuple(steps))
 
 
-def _allgather(runs: Runs, boundaries: Array, rank: int, window: Window, heads: int) -> GatherPlan:
-    queries = Sight.of(runs.indices(rank), boundaries, window)
+def _allgather(demand: Demand, rank: int, heads: int) -> GatherPlan:
+    runs = demand.runs
+    queries = Sight.of(runs.indices(rank), demand.boundaries, demand.window)
     keys = np.arange(queries.first[0], queries.stop[-1]) if runs.counts[rank] else queries.token
     rows = Rows(gathered_rows(runs)[keys])
     return GatherPlan(Block.of(queries, keys), int(runs.counts.max()), rows, heads)
@@ -170,12 +158,12 @@ def gathered_rows(runs: Runs) -> Array:
     return rows
 
 
-def _ulysses(runs: Runs, boundaries: Array, rank: int, window: Window, size: int) -> UlyssesPlan:
-    team, member = divmod(rank, size)
-    teams = Runs(runs.length, runs.owner // size, runs.world_size // size)
-    ring = _ring(teams, boundaries, team, window)
+def _ulysses(demand: Demand, rank: int, size: int) -> UlyssesPlan:
+    runs, needs, (team, member) = demand.runs, between_teams(demand.needs, size), divmod(rank, size)
+    ring = _ring(demand, needs, lambda team: runs.joint_indices(team * size, size), team)
+    tokens = ring.own.queries.token
     members = tuple(
-        Own(peer, Rows(np.searchsorted(ring.own.queries.token, runs.indices(peer))))
+        Own(peer, Rows(count_below(tokens, runs.indices(peer)).astype(np.int64)))
         for peer in range(team * size, (team + 1) * size)
     )
     return UlyssesPlan(members, member, ring)

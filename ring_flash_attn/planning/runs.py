@@ -3,7 +3,6 @@
 People shard in their data loaders, so what these functions return must never change.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +10,11 @@ import numpy as np
 from .boundaries import Array
 
 
-@dataclass(frozen=True, eq=False)
 class Runs:
     """Non-empty runs that tile the pack, in global order."""
 
-    length: Array
-    owner: Array
-    world_size: int
+    def __init__(self, length: Array, owner: Array, world_size: int) -> None:
+        self.length, self.owner, self.world_size = length, owner, world_size
 
     @cached_property
     def start(self) -> Array:
@@ -29,15 +26,55 @@ class Runs:
         return np.bincount(self.owner, self.length, self.world_size).astype(np.int64)
 
     @cached_property
+    def order(self) -> Array:
+        """The runs, sorted by rank."""
+        return np.argsort(self.owner.astype(np.int16), kind="stable")  # 16 bits: a radix sort.
+
+    @cached_property
     def by_rank(self) -> list[Array]:
         """For each rank, which runs are its own."""
-        order = np.argsort(self.owner.astype(np.int16), kind="stable")  # 16 bits: a radix sort.
-        return np.split(order, np.cumsum(np.bincount(self.owner, minlength=self.world_size))[:-1])
+        runs = np.bincount(self.owner, minlength=self.world_size)
+        return np.split(self.order, np.cumsum(runs)[:-1])
 
     def indices(self, rank: int) -> Array:
         """The global index of each of the rank's tokens, ascending."""
         own = self.by_rank[rank]
         return ranges(self.start[own], self.length[own])
+
+    def joint_indices(self, first: int, count: int) -> Array:
+        """The same for `count` consecutive ranks together."""
+        shards = [self.indices(rank) for rank in range(first, first + count)]
+        return np.sort(np.concatenate(shards), kind="stable")  # Merges the sorted shards.
+
+
+class Stripes(Runs):
+    """Token t is on rank t % W. That is a run for each token, so they are listed only if asked."""
+
+    def __init__(self, tokens: int, world_size: int) -> None:
+        self.tokens, self.world_size = tokens, world_size
+
+    @cached_property
+    def length(self) -> Array:  # type: ignore[override]
+        return np.ones(self.tokens, np.int64)
+
+    @cached_property
+    def owner(self) -> Array:  # type: ignore[override]
+        return np.arange(self.tokens) % self.world_size
+
+    @cached_property
+    def counts(self) -> Array:
+        return (self.tokens - 1 - np.arange(self.world_size)) // self.world_size + 1
+
+    def indices(self, rank: int) -> Array:
+        return np.arange(rank, self.tokens, self.world_size, dtype=np.int64)
+
+    def shares(self, boundaries: Array) -> tuple[Array, Array, Array, Array]:
+        """(rank, first token, last token, count) of each rank's part of each document, by rank."""
+        document, rank, count = _shares(boundaries, self.world_size)
+        order = Runs(count, rank, self.world_size).order
+        start, rank, count = boundaries[document[order]], rank[order], count[order]
+        first = start + (rank - start) % self.world_size
+        return rank, first, first + (count - 1) * self.world_size, count
 
 
 def ranges(start: Array, length: Array) -> Array:
@@ -52,7 +89,7 @@ def from_owners(owner: Array, world_size: int) -> Runs:
 
 
 def striped(boundaries: Array, world_size: int) -> Runs:
-    return from_owners(np.arange(boundaries[-1]) % world_size, world_size)
+    return Stripes(int(boundaries[-1]), world_size)
 
 
 def contiguous(boundaries: Array, world_size: int) -> Runs:

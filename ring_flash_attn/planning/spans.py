@@ -24,12 +24,24 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, causal: bool, window: Sequence[int] = (-1, -1)) -> "Window":
-        left, right = (MAX_TOKENS if side < 0 else min(side, MAX_TOKENS) for side in window)
+        left, right = (MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window)
         return cls(left, 0 if causal else right)
 
     def mirrored(self) -> "Window":
         """From a key's side: how far away the queries that see it can be."""
         return Window(self.right, self.left)
+
+    def pairs(self, queries: Any, length: Any) -> Any:
+        """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""
+        behind = _ramp(queries, self.left)
+        ahead = self.right and _ramp(length, self.right) - _ramp(length - queries, self.right)
+        return behind + queries + ahead
+
+
+def _ramp(count: Any, cap: int) -> Any:
+    """The sum of `min(i, cap)` over `range(count)`."""
+    over = (count - cap) * (count > cap)
+    return (count * (count - 1) - over * (over - 1)) // 2
 
 
 class Sight(NamedTuple):
@@ -49,8 +61,15 @@ class Sight(NamedTuple):
 
     def among(self, others: Array) -> "Spans":
         """What these tokens see of `others`, which are ascending global indices."""
-        first, stop = (np.searchsorted(others, x).astype(np.int32) for x in (self.first, self.stop))
-        return Spans(first, stop, len(others))
+        return Spans(count_below(others, self.first), count_below(others, self.stop), len(others))
+
+
+def count_below(tokens: Array, limits: Array) -> Array:
+    """`np.searchsorted` as int32, at twice its speed, for `limits` that never fall."""
+    if len(tokens) and tokens[-1] - tokens[0] == len(tokens) - 1:
+        return np.clip(limits - tokens[0], 0, len(tokens)).astype(np.int32)
+    merged = np.argsort(np.concatenate([limits, tokens]), kind="stable")  # Merges in one pass.
+    return (np.flatnonzero(merged < len(limits)) - np.arange(len(limits))).astype(np.int32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,210 @@
+"""`python -m ring_flash_attn plan`: what each layout and strategy would cost on a workload."""
+
+import argparse
+import json
+import math
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..planning.boundaries import Array
+from ..planning.costs import Cost, Model
+from ..planning.layout import Layout
+from ..planning.limits import MAX_HEAD_SIZE, check_mask, check_world_size
+from ..planning.needs import Demand
+from ..planning.spans import Window
+from ..planning.strategies import Rates, Route, Shape, choose
+from . import plan_lengths
+
+LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
+STRATEGIES = ("ring", "direct", "allgather", "ulysses")
+_ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8}
+_NEAR = 1.03  # The model cannot tell times this close apart.
+_MIB = 2**20
+
+
+class Option(NamedTuple):
+    name: str
+    layout: Layout
+    route: Route
+    automatic: bool  # Whether "auto" takes this route on this layout.
+    model: Model
+    cost: Cost
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the workload").add_argument
+    add("lengths", nargs="*", metavar="LENGTH", help="of each document: 4096, 64k, or 8x1024 for 8")
+    add("--file", type=Path, help="read the lengths from a list, a column or a table")
+    add("--no-causal", dest="causal", action="store_false", help="let tokens see later ones")
+    add("--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"))
+    add("--batch", type=_count, default=1, metavar="N", help="default: 1")
+    add("--heads", type=_count, default=32, metavar="N", help="default: 32")
+    add("--kv-heads", type=_count, metavar="N", help="default: as --heads")
+    add("--head-size", type=_count, default=128, metavar="N", help="default: 128")
+    add("--dtype", choices=_ITEMSIZES, default="bf16", help="default: bf16")
+
+    add, rates = parser.add_argument_group("the cluster").add_argument, Rates()
+    add("--world-size", type=_count, default=8, metavar="N", help="default: 8")
+    add("--ranks-per-host", type=_count, default=8, metavar="N", help="default: 8")
+    for flag, default, meaning in (
+        ("--tflops", rates.kernel / 1e12, "TFLOP/s of the kernels"),
+        ("--link", rates.link / 1e9, "GB/s each way, for a GPU inside its machine"),
+        ("--network", rates.network / 1e9, "GB/s each way, for a GPU between machines"),
+    ):
+        add(flag, type=_rate, default=default, metavar="X", help=f"{meaning}; default: {default:g}")
+
+    add = parser.add_argument_group("the report").add_argument
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="compare only these")
+    add("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES, help="compare only these")
+    add("--json", action="store_true", help="print JSON, with every rank's figures")
+    add(
+        "--plot", type=Path, metavar="FILE", help="draw each layout at its best, as PNG, SVG or PDF"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    if bool(args.lengths) == bool(args.file):
+        raise ValueError("pass either the document lengths, as in `plan 64k`, or --file")
+    lengths = plan_lengths.read(args.file) if args.file else plan_lengths.typed(args.lengths)
+    check_world_size(args.world_size)
+    check_mask(args.causal, args.window)
+    shape, window = _shape(args), Window.of(args.causal, args.window)
+    draw = _plotter(args.plot) if args.plot else None
+
+    options = _options(args, [0, *accumulate(lengths)], window, shape)
+    best = recommend(options)
+    if args.json:
+        records = [_record(option) for option in options]
+        summary = {"tokens": sum(lengths), "documents": len(lengths), "options": records}
+        print(json.dumps({**summary, "recommended": [best.name, best.route.strategy]}))
+    else:
+        print(_heading(args, lengths, shape), _table(options), _advice(best), sep="\n\n")
+    if draw:
+        names = dict.fromkeys(option.name for option in options)
+        draw([recommend([x for x in options if x.name == name]) for name in names], window)
+    return 0
+
+
+def recommend(options: list[Option]) -> Option:
+    """Among the fastest, one that "auto" takes, and then the one that sends least."""
+    limit = _NEAR * min(option.cost.seconds for option in options)
+    fastest = [option for option in options if option.cost.seconds <= limit]
+    least = _NEAR * min(option.cost.sent.sum() for option in fastest)
+    return min(fastest, key=lambda option: (not option.automatic, option.cost.sent.sum() > least))
+
+
+def _options(
+    args: argparse.Namespace, boundaries: list[int], window: Window, shape: Shape
+) -> list[Option]:
+    hosts = [rank // args.ranks_per_host for rank in range(args.world_size)]
+    rates, options = Rates(args.tflops * 1e12, args.link * 1e9, args.network * 1e9), []
+    for name in dict.fromkeys(args.layout):
+        mask = (args.causal, args.window) if name == "balanced" else ()
+        layout = getattr(Layout, name)(boundaries, args.world_size, *mask)
+        model = Model(Demand.of(layout, window), shape, hosts, rates)
+        auto, *routes = (
+            choose(strategy, layout, window, shape, lambda: hosts)
+            for strategy in ("auto", *args.strategy)
+        )
+        for route in dict.fromkeys(routes):
+            options.append(Option(name, layout, route, route == auto, model, model.cost(route)))
+    return options
+
+
+def _shape(args: argparse.Namespace) -> Shape:
+    kv_heads, size = args.kv_heads or args.heads, args.head_size
+    if args.heads % kv_heads:
+        raise ValueError(f"--heads is {args.heads}; pass a multiple of --kv-heads, {kv_heads}")
+    if size > MAX_HEAD_SIZE:
+        raise ValueError(f"--head-size is {size}; pass at most the limit of {MAX_HEAD_SIZE}")
+    return Shape(args.heads, kv_heads, size, size, _ITEMSIZES[args.dtype], args.batch)
+
+
+def _plotter(path: Path) -> Any:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise ValueError(f"--plot is {path}; name a .png, .svg or .pdf in a folder that exists")
+    try:
+        from .plan_plot import draw
+    except ImportError as error:
+        raise ValueError(f"--plot needs matplotlib ({error}); pip install matplotlib") from None
+    return lambda options, window: draw(options, window, path)
+
+
+def _record(option: Option) -> dict[str, object]:
+    cost = option.cost
+    return {
+        "layout": option.name,
+        "strategy": option.route.strategy,
+        "auto": option.automatic,
+        "tokens": option.layout._runs.counts.tolist(),
+        "pairs": cost.pairs.tolist(),
+        "forward_bytes": cost.sent[0].tolist(),
+        "backward_bytes": cost.sent[1].tolist(),
+        "modelled_memory_bytes": cost.memory.tolist(),
+        "modelled_seconds": cost.seconds,
+    }
+
+
+def _heading(args: argparse.Namespace, lengths: list[int], shape: Shape) -> str:
+    machines = -(-args.world_size // args.ranks_per_host)
+    mask = "causal" if args.causal else "not causal"
+    if tuple(args.window) != (-1, -1):
+        mask += f", window {tuple(args.window)}"
+    network = f", {args.network:g} GB/s between machines" if machines > 1 else ""
+    return (
+        f"{sum(lengths):,} tokens in {_several(len(lengths), 'document')} "
+        f"(longest {max(lengths):,}), {mask}; batch {shape.batch}, "
+        f"{shape.heads}/{shape.kv_heads} heads of {shape.head_size}, {args.dtype}.\n"
+        f"{_several(args.world_size, 'rank')} on {_several(machines, 'machine')}: "
+        f"{args.tflops:g} TFLOP/s, {args.link:g} GB/s links{network}.\n"
+        "Per rank, forward plus backward. Memory and time are modelled, not measured."
+    )
+
+
+def _table(options: list[Option]) -> str:
+    def extent(values: Array, digits: int = 0) -> str:
+        return "-".join(dict.fromkeys(f"{x:,.{digits}f}" for x in (values.min(), values.max())))
+
+    rows = [["layout", "strategy", "tokens", "work/mean", "sent MiB", "memory MiB", "modelled ms"]]
+    rows += [
+        [
+            name,
+            route.strategy + " (auto)" * automatic,
+            extent(layout._runs.counts),
+            extent(cost.pairs / np.mean(cost.pairs), 2),
+            extent(cost.sent.sum(0) / _MIB, 1),
+            f"{cost.memory.max() / _MIB:,.0f}",
+            f"{cost.seconds * 1e3:,.2f}",
+        ]
+        for name, layout, route, automatic, _, cost in options
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{'<' if at < 2 else '>'}{width}" for at, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, formats)) for row in rows)
+
+
+def _advice(best: Option) -> str:
+    also = ', which "auto" takes' if best.automatic else ""
+    return f'Recommended: Layout.{best.name} with strategy="{best.route.strategy}"{also}.'
+
+
+def _several(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 2**16:
+        raise argparse.ArgumentTypeError(f"got {text!r}; pass a whole number from 1 to 65536")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"got {text!r}; pass a positive number, without a unit")

@@ -1,0 +1,93 @@
+"""The picture of `plan --plot`: who computes which pairs, and when."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from ..planning.spans import Sight, Window
+
+if TYPE_CHECKING:
+    from .plan import Option
+
+_PIXELS = 512
+_LANES = 32  # A larger world shows evenly spaced ranks.
+_COLOURS = {"forward kernel": "#9ecae1", "backward kernel": "#2171b5", "transfer": "#e6550d"}
+
+
+def draw(options: Sequence["Option"], window: Window, path: Path) -> None:
+    world = options[0].layout.world_size
+    figure = Figure(figsize=(10, 0.4 + 2.7 * len(options)), layout="constrained")
+    axes = figure.subplots(len(options), 2, width_ratios=[1, 2.4], squeeze=False)
+    colours = ScalarMappable(Normalize(-0.5, world - 0.5), colormaps["turbo"].resampled(world))
+    for option, (matrix, timeline) in zip(options, axes, strict=True):
+        _matrix(matrix, option, window, colours)
+        figure.colorbar(colours, ax=matrix, label="rank", ticks=_whole_numbers())
+        _timeline(timeline, option)
+        timeline.set_xlim(0, 1.01e3 * max(other.cost.seconds for other in options))
+    legend = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
+    figure.legend(handles=legend, loc="outside lower right", ncols=3, frameon=False)
+    try:
+        figure.savefig(path, dpi=100)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written ({error.strerror}); change --plot") from None
+
+
+def _matrix(axes: Axes, option: "Option", window: Window, colours: ScalarMappable) -> None:
+    """Each row of pixels shows one query, drawn at random so that stripes do not alias."""
+    layout, runs = option.layout, option.layout._runs
+    pixels = min(_PIXELS, layout.num_tokens)
+    edges = np.arange(pixels + 1) * layout.num_tokens // pixels
+    query = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    _, _, first, stop = Sight.of(query, layout._boundaries, window)
+    hidden = (edges[1:] <= first[:, None]) | (edges[:-1] >= stop[:, None])
+    rank = runs.owner[np.searchsorted(runs.start, query, "right") - 1, None]
+
+    teamed = option.route.strategy == "ulysses"
+    if teamed:  # Every member of a team computes the team's rows, for its own heads.
+        rank = rank - rank % option.route.degree + np.arange(pixels) // 8 % option.route.degree
+    image = np.ma.array(np.broadcast_to(rank, hidden.shape), mask=hidden)
+    extent = 0, layout.num_tokens, layout.num_tokens, 0
+    axes.imshow(image, colours.cmap, colours.norm, interpolation="nearest", extent=extent)
+    axes.set(title=option.name + ", shared by heads" * teamed, xlabel="key", ylabel="query")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _timeline(axes: Axes, option: "Option") -> None:
+    cost, world = option.model.cost(option.route, timeline=True), option.layout.world_size
+    shown = range(0, world, -(-world // _LANES))
+    bars: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in _COLOURS}
+    for phase in cost.timeline:
+        kernel = "backward kernel" if phase.backward else "forward kernel"
+        lanes = (kernel, phase.kernel, -0.42, 0.12), ("transfer", phase.transfers, 0.17, 0.38)
+        for label, spans, *offsets in lanes:
+            for rank in shown:
+                start, stop = spans[rank] * 1e3
+                top, bottom = (rank + offset * shown.step for offset in offsets)
+                if stop > start:
+                    bars[label].append([(start, top), (stop, top), (stop, bottom), (start, bottom)])
+
+    gap = 0.4 if len(cost.timeline) < 64 else 0
+    for label, colour in _COLOURS.items():
+        axes.add_collection(PolyCollection(bars[label], fc=colour, ec="white", lw=gap))
+    axes.set(
+        title=f"{option.name}, {option.route.strategy}: {cost.seconds * 1e3:,.1f} ms, modelled",
+        xlabel="modelled ms",
+        ylabel="rank",
+        ylim=(shown[-1] + shown.step / 2, -shown.step / 2),
+    )
+    axes.yaxis.set_major_locator(_whole_numbers())
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator(8, integer=True, min_n_ticks=1)

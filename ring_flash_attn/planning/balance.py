@@ -1,0 +1,155 @@
+"""Cutting a pack into equal shares of tokens and of work, with few cuts.
+
+Documents are lined up by length, which is also by work per token. Each rank in turn takes short
+documents from one end of the line and part of a long one from the other, in the mix that leaves
+the later ranks their due. A document that must be cut is peeled from both of its ends, as in
+zigzag, so that its holders are neighbours and have about equal work at every step between them.
+
+All arithmetic is in integers, so every machine finds the same cut.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from .boundaries import Array
+from .runs import Runs
+from .spans import Window
+
+T = TypeVar("T")
+
+_SLACK = 100  # A rank may miss its work by one part in this many, if that saves a cut.
+_DETOUR = 4  # To keep a document whole, it may swap one in this many of its tokens.
+
+
+class _Rest(NamedTuple):
+    """What is not dealt yet: a stretch of the line, and where its end documents' tokens lie."""
+
+    low: int
+    high: int
+    ends: dict[int, range]  # Positions inside the document, by its place in the line.
+    work: int
+
+
+def balanced(boundaries: Array, world_size: int, window: Window) -> Runs:
+    line = _Line(boundaries, window)
+    rest = _Rest(0, line.edges[-1], {}, line.work[-1])
+    pieces = []
+    for rank in range(world_size):
+        if rest.low < rest.high:
+            after = line.shrink(rest, ranks=world_size - rank)
+            pieces += [(start, rank) for start in line.starts_between(rest, after)]
+            rest = after
+
+    start, owner = np.array(sorted(pieces), np.int64).reshape(-1, 2).T
+    new = np.diff(owner, prepend=-1) != 0
+    return Runs(np.diff(start[new], append=boundaries[-1]), owner[new], world_size)
+
+
+def _first_within(slack: int, options: Iterable[T], error: Callable[[T], int]) -> T:
+    """The first option that is near enough, or else the nearest."""
+    misses = []
+    for option in options:
+        if (miss := abs(error(option))) <= slack:
+            return option
+        misses.append((miss, option))
+    return min(misses, key=lambda pair: pair[0])[1]
+
+
+class _Line:
+    """The documents that have tokens, shortest first, with running totals of tokens and work."""
+
+    def __init__(self, boundaries: Array, window: Window) -> None:
+        lengths = np.diff(boundaries)
+        order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
+        self.window = window
+        self.starts, self.lengths = boundaries[order].tolist(), lengths[order].tolist()
+        self.edges = [0, *accumulate(self.lengths)]
+        self.work = [0, *accumulate(window.pairs(lengths[order], lengths[order]).tolist())]
+
+    def shrink(self, rest: _Rest, ranks: int) -> _Rest:
+        """What remains once the first of `ranks` ranks has taken its share."""
+        tokens = (rest.high - rest.low) * (ranks - 1) // ranks
+        if not tokens:
+            return _Rest(rest.low, rest.low, {}, 0)
+        due = rest.work * (ranks - 1) // ranks
+        slack = rest.work // ranks // _SLACK
+
+        def spread(low: int) -> int:
+            return self._centred(rest, low, low + tokens).work
+
+        lows = range(rest.low, rest.high - tokens + 1)
+        ideal = lows[bisect_left(lows, due, hi=len(lows) - 1, key=spread)]
+        at = self._place(ideal)
+        whole = sorted(self.edges[at : at + 2], key=lambda edge: abs(edge - ideal))
+        options = (
+            self._settle(rest, low, low + tokens, due, slack)
+            for low in (*whole, ideal)
+            if low in lows and abs(low - ideal) * _DETOUR <= len(lows)
+        )
+        return _first_within(slack, options, lambda option: option.work - due)
+
+    def starts_between(self, rest: _Rest, after: _Rest) -> Iterator[int]:
+        """The first token of each piece that is in `rest` but not in `after`."""
+        places, kept = self._places(rest.low, rest.high), self._places(after.low, after.high)
+        for at in (*range(places.start, kept.start), *range(kept.stop, places.stop)):
+            yield self.starts[at] + self._held(rest, at).start
+        for at, inner in after.ends.items():
+            outer = self._held(rest, at)
+            if outer.start < inner.start:
+                yield self.starts[at] + outer.start
+            if inner.stop < outer.stop:
+                yield self.starts[at] + inner.stop
+
+    def _centred(self, rest: _Rest, low: int, high: int) -> _Rest:
+        """`rest`, cut down to [low, high), with the middle of each end document remaining."""
+        first, last = self._place(low), self._place(high - 1)
+        ends = {}
+        for at in (last, first):
+            outer = self._held(rest, at)
+            size = min(high, self.edges[at + 1]) - max(low, self.edges[at])
+            ends[at] = outer[(len(outer) - size) // 2 :][:size]
+        work = max(self.work[last] - self.work[first + 1], 0)
+        work += sum(self._pairs(at, inner) for at, inner in ends.items())
+        return _Rest(low, high, ends, work)
+
+    def _settle(self, rest: _Rest, low: int, high: int, due: int, slack: int) -> _Rest:
+        """Choose which tokens of the two end documents remain, to leave `due` work."""
+        *_, ends, work = self._centred(rest, low, high)
+        for at, inner in ends.items():
+            work -= self._pairs(at, inner)
+            ends[at] = self._slide(at, self._held(rest, at), inner, due - work, slack)
+            work += self._pairs(at, ends[at])
+        return _Rest(low, high, ends, work)
+
+    def _slide(self, at: int, outer: range, inner: range, due: int, slack: int) -> range:
+        """Move `inner` inside `outer` until its work is `due`: to an end if that is near enough."""
+        size, room = len(inner), len(outer) - len(inner)
+
+        def excess(shift: int) -> int:
+            return self._pairs(at, outer[shift : shift + size]) - due
+
+        def shifts() -> Iterator[int]:
+            yield from (room, 0)
+            sign = 1 if excess(room) >= excess(0) else -1
+            yield bisect_left(range(room), 0, key=lambda shift: sign * excess(shift))
+            yield inner.start - outer.start  # Under a two-sided window, work peaks in the middle.
+
+        return outer[_first_within(slack, shifts(), excess) :][:size]
+
+    def _held(self, rest: _Rest, at: int) -> range:
+        return rest.ends.get(at, range(self.lengths[at]))
+
+    def _pairs(self, at: int, positions: range) -> int:
+        pairs, length = self.window.pairs, self.lengths[at]
+        return pairs(positions.stop, length) - pairs(positions.start, length)
+
+    def _place(self, point: int) -> int:
+        return bisect_right(self.edges, point, hi=len(self.lengths)) - 1
+
+    def _places(self, low: int, high: int) -> range:
+        first = self._place(low)
+        return range(first, self._place(high - 1) + 1 if low < high else first)
