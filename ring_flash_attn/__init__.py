@@ -1,5 +1,6 @@
 """Exact attention over a sequence that is split across GPUs."""
 
+from .adapters import substitute_hf_flash_attn, update_ring_flash_attn_params
 from .api import attention, gather, merge
 from .llama3_flash_attn_varlen import (
     llama3_flash_attn_prepare_cu_seqlens,
@@ -54,6 +55,8 @@ __all__ = [
     "stripe_flash_attn_func",
     "stripe_flash_attn_kvpacked_func",
     "stripe_flash_attn_qkvpacked_func",
+    "substitute_hf_flash_attn",
+    "update_ring_flash_attn_params",
     "zigzag_ring_flash_attn_func",
     "zigzag_ring_flash_attn_kvpacked_func",
     "zigzag_ring_flash_attn_qkvpacked_func",
