@@ -159,3 +159,19 @@ def check(case, pool=None):
     results = run(case, pool)
     assert_accurate(case, results)
     return results
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end and type, as a case to vary, and the pool that can run it."""
+
+    pool: object
+    case: Case
+
+    @property
+    def interpreted(self):
+        """If so, tests keep their sizes small."""
+        return self.case.backend == "triton" and self.case.device == "cpu"
+
+    def check(self, **changes):
+        return check(self.case.but(**changes), self.pool)

@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 import torch
+from cases import Case, Target
 from pool import Pool, poison_fresh_buffers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,3 +30,34 @@ def gloo():
 def nccl():
     """Four GPU ranks, which share cards if there are fewer than four."""
     yield from _serve(Pool(4, device="cuda"))
+
+
+@pytest.fixture(scope="session")
+def staged():
+    """Eight GPU ranks that talk through the host, for tests of the kernels."""
+    yield from _serve(Pool(8, device="cuda", backend="gloo"))
+
+
+def _on_gpu(name, **settings):
+    case = Case(device="cuda", size=64, **settings)
+    return pytest.param(("staged", case), id=name, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("gloo", Case(backend="torch")), id="torch"),
+        pytest.param(("gloo", Case(backend="triton", dtype=torch.float16)), id="interpreter"),
+        _on_gpu("triton-fp32", backend="triton"),
+        _on_gpu("triton-bf16", backend="triton", dtype=torch.bfloat16),
+        _on_gpu("hopper-bf16", backend="hopper", dtype=torch.bfloat16),
+        _on_gpu("hopper-fp16", backend="hopper", dtype=torch.float16),
+    ]
+)
+def target(request):
+    """Each back end in turn, with ranks to run it on."""
+    pool, case = request.param
+    if case.backend != "torch":
+        pytest.importorskip("triton")
+    if case.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    return Target(request.getfixturevalue(pool), case)

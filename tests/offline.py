@@ -6,7 +6,6 @@ prints registers, spills and shared memory for a back end and head sizes. Run it
 """
 
 import contextlib
-import importlib
 import re
 import subprocess
 import sys
@@ -18,9 +17,11 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from ring_flash_attn import Layout
+from ring_flash_attn.kernels.backends import _load
 from ring_flash_attn.kernels.interface import Saved, Scoring
 from ring_flash_attn.kernels.launch import Card
 from ring_flash_attn.planning.plans import plan
@@ -60,21 +61,24 @@ def compiling(capability):
         yield kernels
 
 
-def compile_step(backend, size, v_size, dtype, capability=90, carry=True, tokens=256, **features):
-    """The kernels of a forward and a backward: a later ring step with `carry`, else a lone one."""
-    module = importlib.import_module(f"ring_flash_attn.kernels.{backend}")
-    block = plan(Layout.contiguous(tokens, 1), 0, Window.of(True), "ring").own
+def launch_step(backend, size, v_size, dtype, device="cpu", step="later", **features):
+    """A forward and a backward, as the "only", the "first" or a "later" step of a ring."""
+    block = plan(Layout.contiguous(256, 1), 0, Window.of(True), "ring").own
     q, k, v, dout = (
-        torch.empty(1, tokens, heads, n, dtype=dtype)
-        for heads, n in ((4, size), (2, size), (2, v_size), (4, v_size))
+        torch.zeros(1, 256, heads, n, dtype=dtype, device=device)
+        for heads, n in ((2, size), (2, size), (2, v_size), (2, v_size))
     )
-    kept = torch.float32 if carry else dtype
-    out, dk, dv = (x.to(kept) for x in (dout, k, v))
-    lse, scoring = torch.empty(1, 4, tokens), Scoring(0.1, **features)
+    out, dk, dv = (x.to(dtype if step == "only" else torch.float32) for x in (dout, k, v))
+    lse, scoring = torch.zeros(1, 2, 256, device=device), Scoring(0.1, **features)
+    backend.forward(q, k, v, block, scoring, out, lse, carry=step == "later")
+    saved = Saved(dout, q, lse, backend.delta(dout, dout))
+    backend.backward(saved, k, v, block, scoring, q.float(), dk, dv)
+
+
+def compile_step(backend, size, v_size, dtype, capability=90, **options):
+    module = _load(backend)
     with compiling(capability) as kernels:
-        module.forward(q, k, v, block, scoring, out, lse, carry)
-        saved = Saved(dout, q, lse, module.delta(dout, dout))
-        module.backward(saved, k, v, block, scoring, q.float(), dk, dv)
+        launch_step(module, size, v_size, dtype, **options)
     return kernels
 
 
@@ -85,7 +89,14 @@ def inspect(kernel):
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        log = _output(tools.ptxas.path, "-v", f"--gpu-name={target}", source, "-o", cubin)
+        log = _output(
+            get_ptxas(kernel.metadata.target.arch).path,
+            "-v",
+            f"--gpu-name={target}",
+            source,
+            "-o",
+            cubin,
+        )
         sass = _output(tools.nvdisasm.path, "-c", cubin)
     return Report(
         kernel.name,

@@ -9,10 +9,13 @@ import signal
 import tempfile
 import time
 import traceback
+import types
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from ring_flash_attn.parallel.transport import Ranks, Transfers
 
 _groups = {}
 
@@ -24,8 +27,9 @@ class RankFailure(AssertionError):
 class Pool:
     """Runs `function(group, *args)` on some of its ranks. Restarts itself after a failure."""
 
-    def __init__(self, size, device="cpu", env=None, timeout=120):
+    def __init__(self, size, device="cpu", env=None, timeout=120, backend=None):
         self.size, self.device, self.env, self.timeout = size, device, env or {}, timeout
+        self.backend = backend or ("nccl" if device == "cuda" else "gloo")
         self.pipes = ()
 
     def run(self, ranks, function, *args, **kwargs):
@@ -57,7 +61,8 @@ class Pool:
         context = multiprocessing.get_context("spawn")
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(self.size)), strict=True)
         self.lifeline, their_lifeline = context.Pipe()
-        args = self.env, their_lifeline, theirs, self.device, self.timeout, self.folder.name
+        settings = self.device, self.backend, self.timeout, self.folder.name
+        args = self.env, their_lifeline, theirs, *settings
         self.parent = context.Process(target=_fork_ranks, args=args, daemon=True)
         self.parent.start()
         for pipe in (their_lifeline, *theirs):
@@ -73,7 +78,7 @@ class Pool:
 
 def _fork_ranks(env, lifeline, pipes, *settings):
     """Imports once for all ranks, and ends them when the pool closes or its process dies."""
-    os.environ.update(env)
+    os.environ.update(env, PYTORCH_NVML_BASED_CUDA_CHECK="1")  # Starting CUDA would forbid forks.
     importlib.import_module("torch._dynamo")
     ranks = []
     for rank, pipe in enumerate(pipes):
@@ -94,17 +99,19 @@ def _fork_ranks(env, lifeline, pipes, *settings):
         os.waitpid(pid, 0)
 
 
-def _serve(rank, size, pipe, device, timeout, folder):
+def _serve(rank, size, pipe, device, backend, timeout, folder):
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if torch.cuda.device_count() > 1:  # Else idle ranks need no context.
+            torch.cuda.set_device(rank % torch.cuda.device_count())
         if size > torch.cuda.device_count():  # NCCL shares a GPU only between different "hosts".
             os.environ.update(
                 NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
             )
+        if backend == "gloo":
+            _stage_messages_on_the_host()
     poison_fresh_buffers()
     timeout = datetime.timedelta(seconds=timeout)
-    backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
     while True:
         try:
@@ -122,6 +129,25 @@ def _serve(rank, size, pipe, device, timeout, folder):
             pipe.send_bytes(pickle.dumps((None, result)))
         except BaseException:
             pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+
+
+def _stage_messages_on_the_host():
+    """Lets gloo carry GPU tensors. On a shared card that is far quicker than NCCL, whose kernels
+    spin through their time slices."""
+    post = Ranks.post
+
+    def staged(self, sends, receives):
+        out, back = ([m._replace(tensor=m.tensor.cpu()) for m in x] for x in (sends, receives))
+        transfers = post(self, out, back)
+
+        def wait():
+            transfers.wait()
+            for message, arrived in zip(receives, back, strict=True):
+                message.tensor.copy_(arrived.tensor)
+
+        return Transfers([types.SimpleNamespace(wait=wait)])
+
+    Ranks.post, Ranks.check_device = staged, lambda *_, **__: None
 
 
 def poison_fresh_buffers():

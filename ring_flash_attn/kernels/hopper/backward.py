@@ -29,7 +29,7 @@ from ..upload import tiling, work_table
 from .pipes import Pipe, claim, load, make_barriers, make_pipe, make_slots, release, take
 from .tiles import (
     COMPUTE_REGISTERS,
-    LAUNCH_REGISTERS,
+    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
@@ -93,8 +93,7 @@ def backward(
             card(k.device).multiprocessors,
             SIZE=size,
             V_SIZE=v_size,
-            num_warps=4,
-            maxnreg=LAUNCH_REGISTERS,
+            **LAUNCH_OPTIONS,
         )
 
 

@@ -26,7 +26,7 @@ from ..upload import work_table
 from .pipes import fill, make_barriers, make_pipe, release, retire_barriers, retire_pipe, take
 from .tiles import (
     COMPUTE_REGISTERS,
-    LAUNCH_REGISTERS,
+    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
@@ -86,8 +86,7 @@ def forward(
         V_SIZE=v.shape[3],
         CARRY=carry,
         FREEZE=q.dtype == torch.bfloat16,
-        num_warps=4,
-        maxnreg=LAUNCH_REGISTERS,
+        **LAUNCH_OPTIONS,
     )
 
 

@@ -1,0 +1,119 @@
+"""What only a GPU shows: real NCCL, streams, graphs, and a long run of drawn cases."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from cases import STRATEGIES, Case, assert_accurate, check, run_rank
+from drawing import draw_call, draw_kernel
+from ring_flash_attn import Layout, attention, gather
+from ring_flash_attn.kernels import backends
+
+pytestmark = pytest.mark.gpu
+REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lengths": (4001,)},
+        {"lengths": (900, 3, 2100), "layout": "striped", "causal": False, "strides": "fused"},
+        {"lengths": (3000,), "layout": "contiguous", "window": (500, 0), "batch": 2},
+        {"lengths": (1,)},
+    ],
+    ids=["causal", "pack", "window", "idle ranks"],
+)
+def test_every_strategy_runs_on_nccl(nccl, world, strategy, changes):
+    check(REALISTIC.but(world=world, strategy=strategy, **changes), nccl)
+
+
+def test_a_fresh_nccl_group_may_begin_with_an_idle_rank(nccl):
+    case = REALISTIC.but(world=3, lengths=(200, 100), layout="contiguous")
+    parts = nccl.run([[0, 1, 3]], run_rank, case)
+    assert_accurate(case, {"out": case.make_layout().unshard([part["out"] for part in parts])})
+
+
+def calls_without_waiting(group, case):
+    rank, x = dist.get_rank(group), case.tensors()
+    q, k, v = (case.make_layout().shard(x[name], rank).requires_grad_() for name in "qkv")
+    options = {"group": group, "strategy": case.strategy}
+    attention(q, k, v, case.make_layout(), **options).sum().backward()  # Connects and compiles.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fresh = Layout.zigzag([0, 256, sum(case.lengths)], case.world)
+        gather(attention(q, k, v, fresh, **options), fresh, group).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return q.grad.isfinite().all().item()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_even_a_new_plan_never_waits_for_the_gpu(nccl, strategy):
+    case = REALISTIC.but(world=2, lengths=(1024,), strategy=strategy)
+    assert all(nccl.run(2, calls_without_waiting, case))
+
+
+def test_a_plan_may_be_used_from_another_stream():
+    case = REALISTIC.but(lengths=(777,))
+    check(case)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check(case)
+
+
+def test_a_cuda_graph_outlives_its_plan():
+    case = REALISTIC.but(lengths=(300, 500))
+    x = case.tensors()
+    q = torch.zeros_like(x["q"])
+    attention(q, x["k"], x["v"], case.make_layout(), causal=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attention(q, x["k"], x["v"], case.make_layout(), causal=True)
+    for tokens in range(700, 740):  # Pushes the plan out of the cache.
+        attention(q[:tokens], x["k"][:tokens], x["v"][:tokens], Layout.zigzag(tokens, 1))
+    q.copy_(x["q"])
+    graph.replay()
+    assert_accurate(case, {"out": out})
+
+
+def compile_for(group, kernels):
+    """Each rank compiles for one case, and the others then find its kernels on disk."""
+    from offline import launch_step
+
+    case = kernels[dist.get_rank(group)]
+    features = {"softcap": case.softcap, "dropout_p": case.dropout_p}
+    if case.alibi:
+        features["slopes"] = torch.ones(1, 1, 2, device="cuda")
+    if case.sinks:
+        features["sinks"] = torch.ones(2, device="cuda")
+    if case.dropout_p:
+        features["seed"] = torch.tensor([1], device="cuda")
+    for step in ("only", "first", "later"):
+        backend = backends._load(case.backend)
+        launch_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)
+
+
+def draw_gpu_kernel(rng, hopper):
+    if not hopper:
+        return draw_kernel(rng, [torch.float16, torch.bfloat16, torch.float32], backend="triton")
+    case = draw_kernel(rng, [torch.float16, torch.bfloat16], alibi=None, dropout_p=0.0)
+    sizes = {name: -(-getattr(case, name) // 8) * 8 for name in ("size", "v_size")}
+    return case.but(backend="hopper", **sizes)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
+def test_drawn_cases_match_the_reference(staged, seed):
+    """A round is 8 sets of kernels with 42 calls each."""
+    rng, has_hopper = random.Random(seed), torch.cuda.get_device_capability() == (9, 0)
+    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(8)]
+    staged.run(8, compile_for, kernels)
+    failures = []
+    for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(42)]:
+        try:
+            check(case, staged)
+        except AssertionError as failure:
+            failures.append(str(failure))
+    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])
