@@ -1,0 +1,70 @@
+"""One rank of many, alone on its GPU.
+
+The process group is fake. Every byte that the rank would receive is copied, beside the compute
+stream, from a pool of normal values: zeros would run faster, and free transfers would flatter.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+_POOL_SIZE = 2**27
+_nccl: Any = None
+
+
+class Receive:
+    """Fills `targets` in the background. Like NCCL's work, `wait` does not block the host."""
+
+    def __init__(self, targets: Sequence[Tensor], keep_alive: object = None) -> None:
+        self._alive = targets, keep_alive
+        _stream().wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(_stream()):
+            for number, target in enumerate(targets):
+                for piece in target.view(-1).split(_POOL_SIZE // 2):
+                    _copy(piece, _pool(target.dtype)[number * 4096 :][: len(piece)])
+            self._done = _stream().record_event()
+
+    def wait(self) -> None:
+        self._done.wait()
+
+
+def become(rank: int, world_size: int, through_nccl: bool = False) -> None:
+    """With `through_nccl`, NCCL's own kernel makes the copies, and competes for the GPU."""
+    global _nccl
+    if through_nccl and _nccl is None:
+        _nccl = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+    def point_to_point(ops: list[dist.P2POp]) -> list[Receive]:
+        return [Receive([op.tensor for op in ops if op.op is dist.irecv], ops)]
+
+    def collective(target: Tensor, source: Tensor, **_: object) -> Receive:
+        return Receive([target], source)
+
+    collectives = "all_gather_single", "all_gather_into_tensor"
+    collectives += "reduce_scatter_single", "reduce_scatter_tensor"  # type: ignore[assignment]
+    vars(dist).update(dict.fromkeys(collectives, collective), batch_isend_irecv=point_to_point)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    if _nccl is None:
+        target.copy_(source)
+    else:  # An all-to-all of one rank is a send to itself.
+        _nccl.alltoall_base(target, source, [len(target)], [len(target)]).wait()
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@functools.cache
+def _pool(dtype: torch.dtype) -> Tensor:
+    return torch.randn(_POOL_SIZE, dtype=dtype, device="cuda")

@@ -1,0 +1,119 @@
+"""Replay one rank of eight on one GPU, forward plus backward, beside the peers.
+
+    pip install --no-deps --target /tmp/peer ring-flash-attn==0.1.8
+    python benchmarks/replay.py headline --peer /tmp/peer
+
+This measures a rank's computing with its transfers imitated. It says nothing about a network.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import fake_ring
+import peers
+import timing
+from workloads import PEER, WORKLOADS, WORLD, flop
+
+
+class Entry(NamedTuple):
+    """A contestant, as its process needs to know it."""
+
+    workload: str
+    name: str
+    peer: Path | None
+    through_nccl: bool
+
+
+def measure(entry: Entry, rank: int, how: Callable[[timing.Step], Any]) -> Any:
+    fake_ring.become(rank, WORLD, entry.through_nccl)
+    lengths, contestants = WORKLOADS[entry.workload]
+    step = contestants[entry.name].build(rank, lengths, entry.peer)
+    step()  # Compiles and plans.
+    return how(step)
+
+
+def trace(path: Path, step: timing.Step) -> None:
+    with torch.profiler.profile() as profile:
+        for _ in range(3):
+            step()
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(str(path))
+
+
+def run(
+    workload: str, args: argparse.Namespace, processes: dict[bool, Any]
+) -> list[dict[str, Any]]:
+    lengths, contestants = WORKLOADS[workload]
+    names = [name for name in contestants if name != PEER or args.peer]
+
+    def remote(name: str, rank: int, how: Callable[[timing.Step], Any]) -> Any:
+        entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
+        return processes[name == PEER].submit(measure, entry, rank, how).result()
+
+    def slowest_rank(name: str) -> int:
+        timing.progress(f"{workload}, {name}: finding the slowest rank")
+        briefly = partial(timing.milliseconds, settle=0.05, timed=0.1)
+        return max(range(WORLD), key=lambda rank: remote(name, rank, briefly))
+
+    ranks = {name: slowest_rank(name) if args.rank is None else args.rank for name in names}
+    timers = {name: partial(remote, name, ranks[name], timing.milliseconds) for name in names}
+    timings = timing.race(timers, args.rounds)
+    for number, name in enumerate(names if args.trace else ()):
+        remote(name, ranks[name], partial(trace, args.trace / f"{workload}-{number}.json"))
+    return [
+        {
+            "name": name,
+            "rank": ranks[name],
+            **timings[name]._asdict(),
+            "speed": timings[names[0]].ms / timings[name].ms,
+            "tflops": flop(lengths, contestants[name].window) / timings[name].ms / 1e9,
+            "extra_mib": remote(name, ranks[name], timing.extra_mebibytes),
+        }
+        for name in names
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
+    parser.add_argument("--peer", type=Path, help=f"a folder with {PEER} in it")
+    parser.add_argument("--rank", type=int, choices=range(WORLD), help="default: the slowest")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--through-nccl", action="store_true", help="NCCL's kernel does the copies")
+    parser.add_argument("--trace", type=Path, help="a folder for a profile of each contestant")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    if args.peer:
+        peers.check_folder(args.peer)
+        print(f"{PEER} runs on {peers.kernels_of_peer()}")
+    if args.trace:
+        args.trace.mkdir(parents=True, exist_ok=True)
+    print(f"One rank of {WORLD}, replayed:", *(f"{k} {x};" for k, x in timing.machine().items()))
+
+    results = {}
+    with contextlib.ExitStack() as stack:
+        start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+        processes = {is_peer: stack.enter_context(start()) for is_peer in (False, True)}
+        for workload in args.workloads:
+            results[workload] = run(workload, args, processes)
+            print(f"\n{workload:34}rank       ms  spread   speed  TFLOP/s  extra MiB")
+            for row in results[workload]:
+                line = "{name:34}{rank:4}{ms:9.2f}{spread:8.1%}{speed:7.2f}x{tflops:9.0f}"
+                print((line + "{extra_mib:11.0f}").format(**row), flush=True)
+    timing.save(args.json, results)
+
+
+if __name__ == "__main__":
+    main()
