@@ -164,7 +164,7 @@ def judge(
         size = largest(exact[name]) if name == "out" else max(gradients, largest(exact[name]))
         tolerance = 1e-10 if dtype == torch.float64 else 1e-4
         if name == "lse":
-            error, allowed = error / exact[name].abs().clamp(min=1), tolerance
+            error, allowed = error / exact[name].abs().clamp(min=1).to(error.device), tolerance
         elif dtype.itemsize > 2:
             allowed = tolerance * size
         elif plain is None:
