@@ -272,7 +272,8 @@ def _compute(
     blank = zeros(ROWS, QUERIES)
     dk, dv = zeros(ROWS, shared.k.shape[2] // PARTS), zeros(ROWS, shared.v.shape[2] // PARTS)
     query, head = walk.first_query, walk.first_head
-    before = (query, head)
+    # Not (query, head): Triton would take `before` for a constant of the loop.
+    before = (gl.to_tensor(0), gl.to_tensor(0))
 
     mbarrier.wait(shared.kv_full, 0)
     for step in range(walk.steps):
