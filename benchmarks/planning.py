@@ -1,6 +1,6 @@
-"""Host time of planning and of agreement, against their targets. Needs no GPU.
+"""Balance, planning time and agreement time, against their targets. Needs no GPU.
 
-    python benchmarks/planning.py [--only planning|agreement]
+    python benchmarks/planning.py [--only agreement|planning|balance]
 
 Planning is timed in process CPU time, on a new pack each time. Agreement runs on 8 real processes;
 its wall time means little unless the machine has a core for each.
@@ -26,6 +26,7 @@ from ring_flash_attn.parallel.agreement import agreed
 from ring_flash_attn.parallel.transport import Ranks
 from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.layout import decode
+from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window
 
 LAYOUTS = ("contiguous", "zigzag", "striped", "balanced")
@@ -44,7 +45,8 @@ def cpu_ms(function: Callable[..., object], *args: object) -> float:
 def plan_once(kind: str, strategy: str, boundaries: Any, world: int) -> None:
     """All that the first call on a new pack does, for a rank in the middle, 8 to a machine."""
     layout, window = decode(getattr(Layout, kind)(boundaries, world)._code), Window.of(True)
-    route = strategies.choose(strategy, layout, window, SHAPE, lambda: np.arange(world) // 8)  # type: ignore[arg-type,return-value]
+    hosts = [rank // 8 for rank in range(world)]
+    route = strategies.choose(strategy, layout, window, SHAPE, lambda: hosts)
     plans.plan(layout, world // 2, window, *route)
 
 
@@ -59,6 +61,9 @@ def planning(repeats: int) -> bool:
         print(f"\nA new layout and one rank's plan: {tokens:,} tokens, {documents:,} documents,")
         print(f"{world} ranks. Median CPU ms of {repeats} packs; the target is {target:g}.")
         print(" " * 10, *(f"{strategy:>10}" for strategy in STRATEGIES))
+        # As in a training run, the caches are full, so a new plan reuses an old one's memory.
+        for _ in range(40):
+            plan_once("zigzag", "ulysses", pack(tokens, documents), world)
         for kind in LAYOUTS:
             medians = [
                 statistics.median(
@@ -70,6 +75,22 @@ def planning(repeats: int) -> bool:
             print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in medians))
             passed &= max(medians) < target
     return passed
+
+
+def balance(packs: int = 1000, tokens: int = 2**16, world: int = 8) -> bool:
+    slowest, rows = [], []
+    for seed in range(packs):
+        ends = np.cumsum(np.ceil(np.random.default_rng(seed).lognormal(7.5, 1.3, 1000)).astype(int))
+        layout = Layout.balanced([0, *ends[ends < tokens], tokens], world)
+        demand = Demand.of(layout, Window.of(True))
+        slowest.append(demand.work.max() / demand.work.mean() - 1)
+        rows.append(demand.foreign_rows.sum() / ((world - 1) * tokens))
+    print(
+        f"\nLayout.balanced on {world} ranks, over {packs} log-normal packs of {tokens:,} tokens."
+    )
+    print(f"The slowest rank's work is at most {max(slowest):.1%} over the mean; the target is 3%.")
+    print(f"Direct moves {np.mean(rows):.1%} of a full ring's rows on average; the target is 40%.")
+    return bool(max(slowest) <= 0.03 and np.mean(rows) <= 0.4)
 
 
 def agree(rank: int, store: str, calls: int, results: Any) -> None:
@@ -109,13 +130,14 @@ def agreement(calls: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("--only", choices=["planning", "agreement"])
-    parser.add_argument("--packs", type=int, default=9, help="new packs for each figure")
+    parser.add_argument("--only", choices=["agreement", "planning", "balance"])
+    parser.add_argument("--packs", type=int, default=15, help="new packs for each figure")
     parser.add_argument("--calls", type=int, default=500, help="agreements to time")
     args = parser.parse_args()
 
-    passed = args.only == "planning" or agreement(args.calls)
-    passed &= args.only == "agreement" or planning(args.packs)
+    passed = args.only not in (None, "planning") or planning(args.packs)
+    passed &= args.only not in (None, "balance") or balance()
+    passed &= args.only not in (None, "agreement") or agreement(args.calls)
     print("\nAll targets hold." if passed else "\nA target is missed.")
     return 0 if passed else 1
 

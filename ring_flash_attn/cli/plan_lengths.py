@@ -3,8 +3,9 @@
 import codecs
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 
 from ..planning.limits import MAX_DOCUMENTS, MAX_TOKENS
@@ -15,7 +16,11 @@ _NUMBER = re.compile(
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,._'\u2019\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
 _NUMERIC = re.compile(r"\W*\d")
 _LENGTH_NAME = re.compile(r"(?<![a-z])(?:(?:seq|doc)?len(?:gth)?s?|n?tokens?)(?![a-z])")
-_TOTAL = re.compile(r"(?:grand )?(?:total|sum)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand )?(?:total|sum)\b\W*", re.IGNORECASE)
+_RECORD = re.compile(r'(?:(?<![^\n,;\t])"(?:[^"]|"")*"|[^\n])*\n?')
+# A spreadsheet's #N/A or #DIV/0! is no remark.
+_REMARK = re.compile(r'[\s"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|```)')
+_MISSING = re.compile(r"#.*|[+-]?(?:nan|inf|infinity|n/?a|null|none|)", re.IGNORECASE)
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
 Line = tuple[str, str]  # Where it is, for errors, and its text.
@@ -27,12 +32,13 @@ def typed(words: Sequence[str]) -> list[int]:
 
 def read(path: Path) -> list[int]:
     """A list, one length to a line, or the column of a table whose header says length or tokens."""
-    text = _decode(path)
     lines = [
         (f"{path}, line {number}", line.strip(" "))
-        for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t,;"\xa0') and not line.lstrip(' \t"').startswith("#")
+        for number, line in _records(_decode(path))
+        if line.strip(' \t,;"\xa0') and not _REMARK.match(line)
     ]
+    if lines and "cu_seqlens" in lines[0][1] and not re.search("[,;\t].*[a-z]", lines[0][1]):
+        raise ValueError(f"{path} holds running totals; save their differences, the lengths")
     if lines and lines[0][1].startswith("[") and lines[-1][1].endswith("]"):  # JSON or Python.
         items = [(where, word) for where, line in lines for word in re.findall(r'[^][\s,"]+', line)]
     else:
@@ -55,6 +61,14 @@ def _decode(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is not a text file; save the lengths as CSV or plain text")
     return text.rstrip("\x1a")
+
+
+def _records(text: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines. A cell in quotes may hold line breaks, and then joins several."""
+    number = 1
+    for record in _RECORD.findall(re.sub(r"\r\n?", "\n", text)):
+        yield number, record.rstrip("\n").replace("\n", " ")
+        number += record.count("\n")
 
 
 def _table(lines: list[Line]) -> list[Line]:
@@ -101,16 +115,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _plain(lines: list[Line]) -> list[Line]:
     """Numbers alone, on one line or in one column, under any title."""
-    lines = [(where, line.split("#")[0].strip(' \t,;"\xa0')) for where, line in lines]
-    titles = next((n for n, (_, line) in enumerate(lines) if _NUMERIC.match(line)), len(lines))
-    titled, lines = titles > 0, lines[titles:]
-    if len(lines) == 1 and not (titled and _GROUPED.fullmatch(lines[0][1])):
+    lines = [(where, re.split(r"(?<=.)#", line)[0].strip(' \t,;"\xa0')) for where, line in lines]
+    above = list(takewhile(lambda line: not _NUMERIC.match(line), (text for _, text in lines)))
+    # Titles end at the one that names the lengths, so that a bad first length is not taken for one.
+    named = [n for n, line in enumerate(above, 1) if _LENGTH_NAME.search(line.lower())]
+    titles = max(named, default=int(bool(above) and not _MISSING.fullmatch(above[0])))
+    title, lines = lines[titles - 1][1] if titles else "", lines[titles:]
+    if lines and _TOTAL.match(lines[-1][1]):
+        lines.pop()
+    several = bool(re.search("[,;\t]", title))  # The title may name columns.
+    if len(lines) == 1 and not several and not (title and _GROUPED.fullmatch(lines[0][1])):
         return _list(lines[0])
 
     # Rows that are all like 512,256 could as well be two columns.
-    column = titled or not all(_GROUPED.fullmatch(line) for _, line in lines)
+    column = (title and not several) or not all(_GROUPED.fullmatch(line) for _, line in lines)
     for where, line in lines:
-        if _NUMERIC.match(line) and not (column and _GROUPED.fullmatch(line)):
+        if re.search(r"\d", line) and not (column and _GROUPED.fullmatch(line)):
             if len(_list((where, line))) > 1:
                 raise ValueError(
                     f"{where} has several columns ({line[:40]!r}); "

@@ -57,7 +57,7 @@ def _matrix(axes: Axes, option: "Option", window: Window, colours: ScalarMappabl
         rank = rank - rank % option.route.degree + np.arange(pixels) // 8 % option.route.degree
     image = np.ma.array(np.broadcast_to(rank, hidden.shape), mask=hidden)
     extent = 0, layout.num_tokens, layout.num_tokens, 0
-    axes.imshow(image, colours.cmap, colours.norm, interpolation="nearest", extent=extent)
+    axes.imshow(image, colours.cmap, interpolation="nearest", extent=extent).set_norm(colours.norm)
     axes.set(title=option.name + ", shared by heads" * teamed, xlabel="key", ylabel="query")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(EngFormatter(sep=""))

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _SLACK = 100  # A rank may miss its work by one part in this many, if that saves a cut.
 _DETOUR = 4  # To keep a document whole, it may swap one in this many of its tokens.
+_SLIVER = 8  # A piece of under one part in this many, of a document and of a share, is a sliver.
 
 
 class _Rest(NamedTuple):
@@ -47,6 +48,10 @@ def balanced(boundaries: Array, world_size: int, window: Window) -> Runs:
     start, owner = np.array(sorted(pieces), np.int64).reshape(-1, 2).T
     new = np.diff(owner, prepend=-1) != 0
     return Runs(np.diff(start[new], append=boundaries[-1]), owner[new], world_size)
+
+
+def _near(point: int, reach: int, others: list[int]) -> list[int]:
+    return sorted((x for x in others if abs(x - point) <= reach), key=lambda x: abs(x - point))
 
 
 def _first_within(slack: int, options: Iterable[T], error: Callable[[T], int]) -> T:
@@ -83,12 +88,15 @@ class _Line:
 
         lows = range(rest.low, rest.high - tokens + 1)
         ideal = lows[bisect_left(lows, due, hi=len(lows) - 1, key=spread)]
-        at = self._place(ideal)
-        whole = sorted(self.edges[at : at + 2], key=lambda edge: abs(edge - ideal))
+        short, long = self._place(ideal), self._place(ideal + tokens - 1)
+        # Better than the ideal: to leave no sliver of the long document, or not to cut the short.
+        sliver = min(len(lows), self.lengths[long]) // _SLIVER
+        flush = _near(ideal, sliver, [edge - tokens for edge in self.edges[long : long + 2]])
+        whole = _near(ideal, len(lows) // _DETOUR, self.edges[short : short + 2])
         options = (
             self._settle(rest, low, low + tokens, due, slack)
-            for low in (*whole, ideal)
-            if low in lows and abs(low - ideal) * _DETOUR <= len(lows)
+            for low in (*flush, *whole, ideal)
+            if low in lows
         )
         return _first_within(slack, options, lambda option: option.work - due)
 
