@@ -1,12 +1,11 @@
 """Sharding a batch of text, and its loss. docs/training.md shows them in a loop."""
 
 import hashlib
-import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -138,25 +137,26 @@ class ShardedBatch:
         return packed.new_zeros(real.shape).masked_scatter(real, packed.roll(1))
 
     def _token_losses(self, method: str, logits: Tensor, count: Any = 1) -> Tensor:
-        def examine() -> tuple[None, Fields]:
-            tokens = self.labels.shape[1]
-            if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((1, tokens), (tokens,)):
-                raise ValueError(
-                    f"logits is {_describe(logits)}; pass this rank's [1, {tokens}, vocabulary]"
-                )
-            if self._largest_label >= logits.shape[-1]:
-                raise ValueError(
-                    f"labels holds {self._largest_label}, but logits has a vocabulary of "
-                    f"{logits.shape[-1]}; use the model's own tokenizer"
-                )
-            if not _is_count(count):
-                raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
-            return None, {"the call": method}
-
         # A compiled graph cannot hold the exchange between the hosts.
-        agreed(self._ranks, self._check and not torch.compiler.is_compiling(), examine)
+        check = self._check and not torch.compiler.is_compiling()
+        agreed(self._ranks, check, lambda: self._examine(method, logits, count))
         rows = logits.flatten(0, -2).to(wide(logits.dtype))
         return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none")
+
+    def _examine(self, method: str, logits: Any, count: Any) -> tuple[None, Fields]:
+        tokens = self.labels.shape[1]
+        if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((1, tokens), (tokens,)):
+            raise ValueError(
+                f"logits is {_describe(logits)}; pass this rank's [1, {tokens}, vocabulary]"
+            )
+        if self._largest_label >= logits.shape[-1]:
+            raise ValueError(
+                f"labels holds {self._largest_label}, but logits has a vocabulary of "
+                f"{logits.shape[-1]}; use the model's own tokenizer"
+            )
+        if not _is_count(count):
+            raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
+        return None, {"the call": method}
 
 
 def keep_attention() -> Any:
@@ -281,7 +281,7 @@ def _read_edges(cu_seqlens: Integers, ids: Tensor) -> Tensor:
 def _is_count(x: Any) -> bool:
     if isinstance(x, Tensor):  # Its value stays unread, which would wait for the GPU.
         return x.dim() == 0
-    return isinstance(x, numbers.Real) and 0 <= float(x) < math.inf
+    return isinstance(x, int | float | np.number) and bool(x >= 0)
 
 
 def _describe(x: Any) -> str:
