@@ -78,9 +78,11 @@ def pytorch_context_parallel() -> Any:
     return _attention
 
 
-def context_parallel_step(q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None) -> None:
+def context_parallel_step(
+    q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None, group: Any = None
+) -> None:
     """PyTorch's causal, load-balanced ring on cuDNN: forward and, given `dout`, backward."""
-    cp, group = pytorch_context_parallel(), dist.group.WORLD
+    cp, group = pytorch_context_parallel(), dist.group.WORLD if group is None else group
     q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
     forward = aten._scaled_dot_product_cudnn_attention
     out, lse, *rest = cp._templated_ring_attention(

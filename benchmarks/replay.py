@@ -8,6 +8,7 @@ This measures a rank's computing with its transfers imitated. It says nothing ab
 
 import argparse
 import contextlib
+import gc
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,7 +21,7 @@ import torch
 import fake_ring
 import peers
 import timing
-from workloads import PEER, WORKLOADS, WORLD, flop
+from workloads import PEER, WORKLOADS, WORLD
 
 
 class Entry(NamedTuple):
@@ -32,50 +33,59 @@ class Entry(NamedTuple):
     through_nccl: bool
 
 
-def measure(entry: Entry, rank: int, how: Callable[[timing.Step], Any]) -> Any:
+def build(entry: Entry, rank: int) -> timing.Step:
     fake_ring.become(rank, WORLD, entry.through_nccl)
-    lengths, contestants = WORKLOADS[entry.workload]
-    step = contestants[entry.name].build(rank, lengths, entry.peer)
+    workload = WORKLOADS[entry.workload]
+    return workload.contestants[entry.name].build(rank, workload.lengths, entry.peer)
+
+
+def measure(how: Callable[[timing.Step], Any], entry: Entry, rank: int) -> Any:
+    step = build(entry, rank)
     step()  # Compiles and plans.
     return how(step)
 
 
-def trace(path: Path, step: timing.Step) -> None:
-    with torch.profiler.profile() as profile:
-        for _ in range(3):
-            step()
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(str(path))
+def memory(entry: Entry, rank: int) -> dict[str, float]:
+    """The peak counts inputs and weights too. Ask after a step, once the ring has its pools."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    step = build(entry, rank)
+    held = (torch.cuda.memory_allocated() - before) / 2**20
+    extra = timing.extra_mebibytes(step)
+    return {"extra_mib": extra, "peak_mib": held + extra}
 
 
 def run(
     workload: str, args: argparse.Namespace, processes: dict[bool, Any]
 ) -> list[dict[str, Any]]:
-    lengths, contestants = WORKLOADS[workload]
-    names = [name for name in contestants if name != PEER or args.peer]
+    work = WORKLOADS[workload]
+    names = [name for name in work.contestants if name != PEER or args.peer]
 
-    def remote(name: str, rank: int, how: Callable[[timing.Step], Any]) -> Any:
+    def remote(name: str, rank: int, task: Callable[[Entry, int], Any]) -> Any:
         entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
-        return processes[name == PEER].submit(measure, entry, rank, how).result()
+        return processes[name == PEER].submit(task, entry, rank).result()
 
     def slowest_rank(name: str) -> int:
         timing.progress(f"{workload}, {name}: finding the slowest rank")
-        briefly = partial(timing.milliseconds, settle=0.05, timed=0.1)
+        briefly = partial(measure, partial(timing.milliseconds, settle=0.05, timed=0.1))
         return max(range(WORLD), key=lambda rank: remote(name, rank, briefly))
 
     ranks = {name: slowest_rank(name) if args.rank is None else args.rank for name in names}
-    timers = {name: partial(remote, name, ranks[name], timing.milliseconds) for name in names}
+    sample = partial(measure, timing.milliseconds)
+    timers = {name: partial(remote, name, ranks[name], sample) for name in names}
     timings = timing.race(timers, args.rounds)
     for number, name in enumerate(names if args.trace else ()):
-        remote(name, ranks[name], partial(trace, args.trace / f"{workload}-{number}.json"))
+        trace = partial(timing.trace, args.trace / f"{workload}-{number}.json")
+        remote(name, ranks[name], partial(measure, trace))
     return [
         {
             "name": name,
             "rank": ranks[name],
             **timings[name]._asdict(),
             "speed": timings[names[0]].ms / timings[name].ms,
-            "tflops": flop(lengths, contestants[name].window) / timings[name].ms / 1e9,
-            "extra_mib": remote(name, ranks[name], timing.extra_mebibytes),
+            "tflops": work.flop(name) / timings[name].ms / 1e9,
+            "tokens_per_second": sum(work.lengths) / WORLD / timings[name].ms * 1e3,
+            **remote(name, ranks[name], memory),
         }
         for name in names
     ]
@@ -106,12 +116,16 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
         processes = {is_peer: stack.enter_context(start()) for is_peer in (False, True)}
+        for process in processes.values():
+            process.submit(timing.machine)  # They start side by side.
         for workload in args.workloads:
             results[workload] = run(workload, args, processes)
-            print(f"\n{workload:34}rank       ms  spread   speed  TFLOP/s  extra MiB")
+            titles = "rank       ms  spread   speed  TFLOP/s  tokens/s/GPU  extra MiB  peak MiB"
+            print(f"\n{workload:34}{titles}")
             for row in results[workload]:
                 line = "{name:34}{rank:4}{ms:9.2f}{spread:8.1%}{speed:7.2f}x{tflops:9.0f}"
-                print((line + "{extra_mib:11.0f}").format(**row), flush=True)
+                line += "{tokens_per_second:14,.0f}{extra_mib:11.0f}{peak_mib:10.0f}"
+                print(line.format(**row), flush=True)
     timing.save(args.json, results)
 
 

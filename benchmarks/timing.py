@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 Step = Callable[[], object]
 
@@ -25,28 +26,51 @@ class Timing(NamedTuple):
     spread: float  # (slowest round - fastest round) / median
 
 
-def milliseconds(step: Step, settle: float = 0.15, timed: float = 0.3) -> float:
-    """Wall time per step, host time included, after `settle` seconds of the same work."""
+def milliseconds(
+    step: Step, settle: float = 0.15, timed: float = 0.3, group: dist.ProcessGroup | None = None
+) -> float:
+    """Wall time per step, host time included, after `settle` seconds of the same work.
+
+    With a `group`, it is the slowest rank's. The counts follow from that shared figure, so every
+    rank runs the same number of steps.
+    """
 
     def run(count: int) -> float:
-        torch.cuda.synchronize()
+        synchronize()
+        largest(0, group)  # The ranks start together.
         start = time.perf_counter()
         for _ in range(count):
             step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
+        synchronize()
+        return largest(time.perf_counter() - start, group) / count
 
     estimate = run(1)
-    estimate = run(max(1, round(settle / estimate)))
+    if estimate < settle:
+        estimate = run(round(settle / estimate))
     return 1e3 * run(max(2, round(timed / estimate)))
 
 
+def largest(value: float, group: dist.ProcessGroup | None) -> float:
+    """Over the ranks of `group`, which it waits for. None stands for this rank alone."""
+    if group is None:
+        return value
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    values = torch.tensor([value], dtype=torch.float64, device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    return values.item()
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def race(timers: Mapping[str, Callable[[], float]], rounds: int = 5) -> dict[str, Timing]:
-    """Each timer returns one sample, in milliseconds."""
+    """Each timer returns one sample, in milliseconds. All ranks shuffle them alike."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     for number in range(rounds):
         progress(f"round {number + 1} of {rounds}")
-        for name in random.sample(list(timers), len(timers)):
+        for name in random.Random(number).sample(list(timers), len(timers)):
             samples[name].append(timers[name]())
     progress("")
     medians = {name: statistics.median(ms) for name, ms in samples.items()}
@@ -60,6 +84,15 @@ def extra_mebibytes(step: Step) -> float:
     before = torch.cuda.memory_allocated()
     step()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def trace(path: Path, step: Step) -> None:
+    """Writes a profile of three steps, for Perfetto."""
+    with torch.profiler.profile() as profile:
+        for _ in range(3):
+            step()
+        synchronize()
+    profile.export_chrome_trace(str(path))
 
 
 def progress(text: str) -> None:
@@ -77,6 +110,7 @@ def machine() -> dict[str, str]:
     return found
 
 
-def save(path: Path | None, results: Any) -> None:
+def save(path: Path | None, results: Any, **more: Any) -> None:
     if path:
-        path.write_text(json.dumps({"machine": machine(), "results": results}, indent=1) + "\n")
+        content = {"machine": machine(), **more, "results": results}
+        path.write_text(json.dumps(content, indent=1) + "\n")

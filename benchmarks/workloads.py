@@ -3,8 +3,11 @@
 The package is imported late, because the process that runs its namesake imports this file too.
 """
 
-from collections.abc import Callable
+import math
+import random
+from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import llama
 import peers
 from fake_ring import Receive
 from timing import Step
@@ -31,40 +35,62 @@ class Contestant(NamedTuple):
 class Workload(NamedTuple):
     lengths: tuple[int, ...]
     contestants: dict[str, Contestant]  # The others are compared with the first.
+    layers: int = 1
+    weights: int = 0  # Of a layer's matrices.
+
+    def flop(self, name: str) -> float:
+        """Of the average rank, forward plus backward."""
+        attention = 3.5 * forward_flop(self.lengths, HEADS, SIZE, self.contestants[name].window)
+        return self.layers * (attention + 6 * self.weights * sum(self.lengths)) / WORLD
 
 
-def flop(lengths: tuple[int, ...], window: int) -> float:
-    """Of the average rank: 4 per visible pair and head column forward, 2.5 times that backward."""
+def forward_flop(lengths: Sequence[int], heads: int, size: int, window: int = -1) -> int:
+    """Causal attention takes 4 per visible pair and head column. The backward is 2.5 times that."""
     reach = [n if window < 0 else min(n, window + 1) for n in lengths]
     pairs = sum(n * r - r * (r - 1) // 2 for n, r in zip(lengths, reach, strict=True))
-    return 3.5 * 4 * SIZE * HEADS * pairs / WORLD
+    return 4 * size * heads * pairs
 
 
-def _inputs(*lead: int) -> tuple[list[Tensor], Tensor]:
+def lognormal_pack(tokens: int, seed: int = 0, multiple: int = 1) -> tuple[int, ...]:
+    """Document lengths like those of real text, with a median of 1,800. The last is cut short."""
+    rng, lengths = random.Random(seed), []
+    while tokens:
+        lengths.append(min(tokens, multiple * math.ceil(rng.lognormvariate(7.5, 1.3) / multiple)))
+        tokens -= lengths[-1]
+    return tuple(lengths)
+
+
+def inputs(*lead: int, heads: int = HEADS, kv_heads: int = KV_HEADS) -> tuple[list[Tensor], Tensor]:
+    """q, k and v, and the gradient of the result."""
     *qkv, dout = (
-        torch.randn(*lead, heads, SIZE, device="cuda", dtype=torch.bfloat16)
-        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
+        torch.randn(*lead, count, SIZE, device="cuda", dtype=torch.bfloat16)
+        for count in (heads, kv_heads, kv_heads, heads)
     )
     return [x.requires_grad_() for x in qkv], dout
 
 
-def _drop_in(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
-    """The same lines run on either package."""
-    if peer:
-        package = peers.load_ring_flash_attn(peer)
-    else:
-        import ring_flash_attn as package  # type: ignore[no-redef]
-
+def zigzag(
+    peer: Path | None, lengths: Sequence[int], world: int, **options: Any
+) -> Callable[..., Tensor]:
+    """The drop-in function for q, k and v of `[1, tokens, heads, size]`, from either package."""
+    package = peers.load_ring_flash_attn(peer) if peer else import_module("ring_flash_attn")
     if len(lengths) == 1:
-        qkv, dout = _inputs(1, TOKENS)
-        attend = partial(package.zigzag_ring_flash_attn_func, *qkv, causal=True)
-    else:
-        qkv, dout = _inputs(TOKENS)
-        local = [n // WORLD for n in lengths]
-        boundaries = torch.tensor([0, *accumulate(local)], dtype=torch.int32, device="cuda")
-        function = package.zigzag_ring_flash_attn_varlen_func
-        attend = partial(function, *qkv, boundaries, max(local), causal=True)
-    return lambda: torch.autograd.grad(attend(), qkv, dout)
+        return partial(package.zigzag_ring_flash_attn_func, causal=True, **options)
+    local = [n // world for n in lengths]
+    boundaries = torch.tensor([0, *accumulate(local)], dtype=torch.int32, device="cuda")
+    attend = partial(package.zigzag_ring_flash_attn_varlen_func, causal=True, **options)
+    return lambda *qkv: attend(*(x.squeeze(0) for x in qkv), boundaries, max(local))[None]
+
+
+def _drop_in(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
+    attend, (qkv, dout) = zigzag(peer, lengths, WORLD), inputs(1, TOKENS)
+    return lambda: torch.autograd.grad(attend(*qkv), qkv, dout)
+
+
+def _llama(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
+    chunks = torch.arange(sum(lengths), device="cuda").chunk(2 * WORLD)
+    positions = torch.cat([chunks[rank], chunks[-1 - rank]])
+    return llama.training_step(zigzag(peer, lengths, WORLD), positions)
 
 
 def _attention(kind: str = "zigzag", left: int = -1, **options: Any) -> Contestant:
@@ -74,17 +100,17 @@ def _attention(kind: str = "zigzag", left: int = -1, **options: Any) -> Contesta
         from ring_flash_attn import Layout, attention
 
         layout = getattr(Layout, kind)([0, *accumulate(lengths)], WORLD)
-        qkv, dout = _inputs(len(layout.indices(rank)))
+        qkv, dout = inputs(len(layout.indices(rank)))
         per_head = 2 ** -torch.linspace(0.25, 8, HEADS, device="cuda")
-        given = {name: per_head if x is Tensor else x for name, x in options.items()}
+        given: Any = {name: per_head if x is Tensor else x for name, x in options.items()}
         leaves = [*qkv, per_head.requires_grad_()] if "sinks" in options else qkv
-        attend = partial(attention, *qkv, layout, causal=True, window=(left, -1), **given)
-        return lambda: torch.autograd.grad(attend(), leaves, dout)
+        attend = partial(attention, layout=layout, causal=True, window=(left, -1), **given)
+        return lambda: torch.autograd.grad(attend(*qkv), leaves, dout)
 
     return Contestant(build, left)
 
 
-class _Rotater:
+class Rotater:
     """PyTorch's ring moves its buffers through an object like this."""
 
     def exchange_buffers(self, buffer: Tensor) -> None:
@@ -97,9 +123,9 @@ class _Rotater:
 
 
 def _context_parallel(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
-    peers.pytorch_context_parallel()._create_rotater = lambda *_, **__: _Rotater()
-    qkv, dout = _inputs(1, TOKENS)
-    return partial(peers.context_parallel_step, *qkv, dout)
+    peers.pytorch_context_parallel()._create_rotater = lambda *_, **__: Rotater()
+    (q, k, v), dout = inputs(1, TOKENS)
+    return partial(peers.context_parallel_step, q, k, v, dout)
 
 
 _BOTH = {PEER: Contestant(_drop_in), "ours, drop-in": Contestant(_drop_in)}
@@ -122,5 +148,8 @@ WORKLOADS = {
     "strategies": Workload(
         ONE_DOCUMENT,
         {name: _attention(strategy=name) for name in ("ring", "direct", "allgather", "ulysses")},
+    ),
+    "llama": Workload(
+        (2**17,), dict.fromkeys(_BOTH, Contestant(_llama)), llama.LAYERS, llama.LAYER_WEIGHTS
     ),
 }

@@ -1,0 +1,189 @@
+"""Whether transfers hide behind kernels, on CPU ranks whose links are slowed. Needs no GPU.
+
+    python benchmarks/overlap.py
+
+It times a forward plus backward with no transfers, then picks the link rate at which the transfers
+take as long, and times each alone and both. Every rank needs an idle core.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import timing
+from ring_flash_attn import Layout, attention
+from ring_flash_attn.parallel.transport import Message, Ranks
+
+TARGET = 1.15
+HEADS, KV_HEADS, SIZE = 4, 1, 128
+
+Messages = Sequence[Message]
+_real_post = Ranks.post
+
+
+class Links:
+    """Every rank has a link out and a link in, and each carries one message at a time.
+
+    A message starts once both ends have posted it and both links are free. The end that posts
+    second books it, in memory that the ranks share. The real bytes travel over gloo meanwhile.
+    """
+
+    _IN_FLIGHT = 64  # More than two ranks ever have between them.
+
+    def __init__(self, world: int) -> None:
+        def shared(*shape: int) -> Any:
+            return torch.zeros(shape, dtype=torch.float64).share_memory_().numpy()
+
+        self._lock = multiprocessing.get_context("fork").Lock()
+        self._posted = shared(world, world, 2)  # [source, target, end]: how many messages.
+        self._arrivals = shared(world, world, self._IN_FLIGHT)
+        self._out_free, self._in_free = shared(world), shared(world)
+
+    def post(self, rate: float, ranks: Ranks, sends: Messages, receives: Messages) -> Any:
+        booked = [self._book(ranks.rank, m.peer, 0, m.tensor.nbytes / rate) for m in sends]
+        booked += [self._book(m.peer, ranks.rank, 1, m.tensor.nbytes / rate) for m in receives]
+        transfers = _real_post(ranks, sends, receives)
+
+        def wait() -> None:
+            transfers.wait()
+            for source, target, number in booked:
+                while (arrival := self._arrival(source, target, number)) is None:
+                    time.sleep(1e-4)
+                time.sleep(max(0.0, arrival - time.monotonic()))
+
+        return SimpleNamespace(wait=wait)
+
+    def _book(self, source: int, target: int, end: int, seconds: float) -> tuple[int, int, int]:
+        with self._lock:
+            number = int(self._posted[source, target, end])
+            self._posted[source, target, end] += 1
+            if self._posted[source, target, 1 - end] > number:
+                start = max(time.monotonic(), self._out_free[source], self._in_free[target])
+                self._out_free[source] = self._in_free[target] = start + seconds
+                self._arrivals[source, target, number % self._IN_FLIGHT] = start + seconds
+        return source, target, number
+
+    def _arrival(self, source: int, target: int, number: int) -> float | None:
+        with self._lock:
+            if self._posted[source, target].min() <= number:
+                return None
+            return self._arrivals[source, target, number % self._IN_FLIGHT]
+
+
+class NoLinks:
+    """Moves nothing. It notes each phase's messages, and how long the kernel beside them takes."""
+
+    def __init__(self) -> None:
+        self.messages: list[tuple[Messages, Messages]] = []
+        self.seconds: list[float] = []
+
+    def post(self, ranks: Ranks, sends: Messages, receives: Messages) -> Any:
+        for message in receives:
+            message.tensor.zero_()  # Stale bytes may be denormal numbers, which are slow.
+        self.messages.append((sends, receives))
+        start = time.monotonic()
+        return SimpleNamespace(wait=lambda: self.seconds.append(time.monotonic() - start))
+
+
+def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, float]:
+    world, ranks = dist.group.WORLD, Ranks.named("")
+    layout = Layout.zigzag(args.ranks * args.tokens, args.ranks)
+    q, k, v, dout = (
+        torch.randn(args.tokens, heads, SIZE, dtype=torch.bfloat16, requires_grad=True)
+        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
+    )
+
+    def step(post: Callable[..., Any]) -> None:
+        with mock.patch.object(Ranks, "post", lambda *given: post(*given)):
+            out = attention(q, k, v, layout, causal=True, strategy=args.strategy)
+            torch.autograd.grad(out, (q, k, v), dout)
+
+    def once(work: timing.Step) -> float:
+        dist.barrier()
+        start = time.perf_counter()
+        work()
+        return 1e3 * timing.largest(time.perf_counter() - start, world)
+
+    def compute() -> float:
+        runs.append(NoLinks())
+        return once(partial(step, runs[-1].post))
+
+    def transfers() -> None:
+        for sends, receives in runs[0].messages:
+            slowed(ranks, sends, receives).wait()
+
+    runs: list[NoLinks] = []
+    compute()  # Plans.
+    seconds = float(np.median([compute() for _ in range(3)])) / 1e3
+    sent = np.array([sum(m.tensor.nbytes for m in sends) for sends, _ in runs[0].messages])
+    rate = timing.largest(sent.sum(), world) / (seconds * args.ratio)
+    slowed = partial(links.post, rate)
+
+    timers: dict[str, Callable[[], float]] = {
+        "compute": compute,
+        "transfers": partial(once, transfers),
+        "both": partial(once, partial(step, slowed)),
+    }
+    found = {name: ms for name, (ms, _) in timing.race(timers, args.rounds).items()}
+    kernels = np.median([run.seconds for run in runs[-args.rounds :]], axis=0)
+    uncovered = timing.largest(np.maximum(sent / rate - kernels, 0).sum(), world)
+    return {**found, "floor": found["compute"] + 1e3 * uncovered, "rate": rate}
+
+
+def run_rank(rank: int, args: argparse.Namespace, links: Links, store: str, results: Any) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, world_size=args.ranks, rank=rank)
+    found = measure(rank, args, links)
+    if rank == 0:
+        results.put(found)
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    add = parser.add_argument
+    add("--ranks", type=int, default=8)
+    add("--tokens", type=int, default=1024, help="on each rank")
+    add("--strategy", choices=["ring", "direct"], default="ring")
+    add("--ratio", type=float, default=1.0, help="time of the transfers over that of the kernels")
+    add("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if args.ranks < 2 or min(args.tokens, args.ratio, args.rounds) <= 0:
+        parser.error("pass at least 2 --ranks, and positive --tokens, --ratio and --rounds")
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or the backward of every rank would start CUDA.
+    results = multiprocessing.get_context("fork").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        given = args, Links(args.ranks), f"file://{folder}/store", results
+        torch.multiprocessing.start_processes(run_rank, given, args.ranks, start_method="fork")
+    found, cores = results.get(), len(os.sched_getaffinity(0))
+    longer = max(found["compute"], found["transfers"])
+
+    print(
+        f"{args.ranks} gloo ranks of {args.tokens:,} tokens on {cores} cores: zigzag, "
+        f"{args.strategy}, bf16, links of {found['rate'] / 1e6:.1f} MB/s.\n"
+        f"Forward plus backward on the slowest rank, median of {args.rounds} rounds."
+    )
+    if cores < args.ranks:
+        print("The ranks share cores, so these figures say nothing about overlap.")
+    titles = "compute alone", "transfers alone", "both", "floor of this schedule"
+    for title, name in zip(titles, ("compute", "transfers", "both", "floor"), strict=True):
+        print(f"{title:<24}{found[name]:9.1f} ms{found[name] / longer:8.3f}x")
+    passed = cores >= args.ranks and found["both"] <= TARGET * longer
+    print(f"The target for both is {TARGET}x; it {'holds' if passed else 'is not shown'}.")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,203 @@
+"""Strong and weak scaling of causal attention, by layout and strategy, beside the peers.
+
+    torchrun --standalone --nproc-per-node 8 benchmarks/scaling.py --json out.json --plot out.png
+
+One launch sweeps the world sizes: the first 1, 2, 4, ... ranks run while the others wait.
+docs/scaling.md explains the columns.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from datetime import timedelta
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import peers
+import scaling_report as report
+import scaling_steps as steps
+import timing
+from scaling_steps import OURS, Contestant, Job
+from workloads import CONTEXT_PARALLEL, HEADS, KV_HEADS, PEER, SIZE, TOKENS, lognormal_pack
+
+LAYOUTS = "zigzag", "balanced", "striped", "contiguous"
+STRATEGIES = "ring", "direct", "allgather", "ulysses", "auto"
+SCALINGS, PASSES = ("strong", "weak"), ("forward", "forward+backward")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is too small; pass 1 or more")
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--world-sizes", type=positive, nargs="+", help="default: powers of two, and all ranks")
+    add("--scaling", nargs="+", choices=SCALINGS, default=SCALINGS)
+    add("--passes", nargs="+", choices=PASSES, default=PASSES)
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2])
+    add("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES[:4])
+    add("--strong-tokens", type=positive, default=8 * TOKENS, help="in all")
+    add("--weak-tokens", type=positive, default=TOKENS, help="on each rank")
+    add("--packed", action="store_true", help="log-normal documents, and not a single one")
+    add("--heads", type=positive, default=HEADS)
+    add("--kv-heads", type=positive, default=KV_HEADS)
+    add("--head-size", type=positive, default=SIZE)
+    add("--peer", type=Path, help=f"a folder with {PEER} in it")
+    add("--no-pytorch", action="store_true", help="leave out PyTorch's context parallel")
+    add("--rounds", type=positive, default=3)
+    add("--seconds", type=float, default=0.3, help="of each sample")
+    add("--json", type=Path)
+    add("--plot", type=Path, help="a .png, .svg or .pdf")
+    add("--trace", type=Path, help="a folder for each rank's profiles of the largest world")
+    args = parser.parse_args()
+
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    powers = [2**n for n in range(size.bit_length())]
+    args.world_sizes = sorted({1, *(args.world_sizes or [*powers, size])})
+    if args.world_sizes[-1] > size:
+        parser.error(f"--world-sizes has {args.world_sizes[-1]}, but torchrun started {size} ranks")
+    if args.heads % args.kv_heads:
+        parser.error(f"--heads is {args.heads}; pass a multiple of --kv-heads, {args.kv_heads}")
+    if args.peer and not torch.cuda.is_available():
+        parser.error(f"{PEER} needs a GPU; leave out --peer")
+    if args.peer:
+        peers.check_folder(args.peer)
+    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
+        parser.error(f"--plot is {args.plot}; name a .png, .svg or .pdf file")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib; run `pip install matplotlib`")
+    for folder in {path.parent for path in (args.json, args.plot) if path} | {args.trace} - {None}:
+        folder.mkdir(parents=True, exist_ok=True)
+    return args
+
+
+def pack(scaling: str, world: int, args: argparse.Namespace) -> tuple[int, ...]:
+    """The peers need two equal chunks of every document on each rank, so lengths are rounded up."""
+    if scaling == "strong":
+        tokens, multiple = args.strong_tokens, 2 * math.lcm(*args.world_sizes)
+    else:
+        tokens, multiple = args.weak_tokens * world, 2 * world
+    tokens += -tokens % multiple
+    return lognormal_pack(tokens, multiple=multiple) if args.packed else (tokens,)
+
+
+def contestants(job: Job, args: argparse.Namespace) -> list[Contestant]:
+    found = [Contestant(OURS, *choice) for choice in product(args.layout, args.strategy)]
+    if job.world == 1:  # They are all the same call.
+        del found[1:]
+    if job.device.type == "cuda" and not args.packed and not args.no_pytorch:
+        found.append(Contestant(CONTEXT_PARALLEL, strategy="allgather"))  # Its default.
+    if args.peer:
+        found.append(Contestant(PEER, folder=args.peer))
+    return found
+
+
+def measure(job: Job, label: str, args: argparse.Namespace, peer: Executor) -> Iterator[report.Row]:
+    def run(who: Contestant, task: Callable[[Contestant, Job], Any]) -> Any:
+        return peer.submit(task, who, job).result() if who.library == PEER else task(who, job)
+
+    def timers(transfers: bool) -> dict[str, Callable[[], float]]:
+        task = partial(steps.milliseconds, args.seconds, transfers)
+        return {who.name + " alone" * (not transfers): partial(run, who, task) for who in field}
+
+    field = contestants(job, args)
+    timings = timing.race(timers(True) | (timers(False) if job.world > 1 else {}), args.rounds)
+    for who in field:
+        if args.trace and job.world == args.world_sizes[-1]:
+            name = "-".join(f"{label} {who.name} rank{dist.get_rank()}".replace(",", "").split())
+            run(who, partial(steps.trace, args.trace / f"{name}.json"))
+        ms, spread = timings[who.name]
+        yield {
+            "name": who.name,
+            "library": who.library,
+            "layout": who.layout,
+            "strategy": who.strategy,
+            "world_size": job.world,
+            "tokens": sum(job.lengths),
+            "documents": len(job.lengths),
+            "ms": ms,
+            "spread": spread,
+            "tokens_per_second": sum(job.lengths) / ms * 1e3,
+            "tflops_per_gpu": job.flop / job.world / ms / 1e9,
+            "exposed_ms": ms - timings[f"{who.name} alone"].ms if job.world > 1 else 0.0,
+            "peak_mib": run(who, steps.mebibytes),
+        }
+
+
+def sweep(args: argparse.Namespace, device: torch.device, peer: Executor) -> Iterator[report.Row]:
+    """Only the first rank gets every row."""
+    # Idle ranks wait on the host, and for longer than NCCL would.
+    everyone = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    for scaling, passes in product(args.scaling, args.passes):
+        alone: dict[str, float] = {}
+        for world in args.world_sizes:
+            shape = args.heads, args.kv_heads, args.head_size
+            job = Job(world, pack(scaling, world, args), passes != "forward", *shape, device)
+            rows = measure(job, f"{scaling} {passes}", args, peer)
+            for row in rows if dist.get_rank() < world else ():
+                rate = row["tflops_per_gpu"]
+                row["efficiency"] = rate / alone.setdefault(row["library"], rate)
+                yield {"scaling": scaling, "passes": passes, **row}
+            dist.barrier(everyone)
+
+
+def caption(args: argparse.Namespace, device: torch.device, shared: bool) -> str:
+    lines = [
+        "; ".join(f"{key} {value}" for key, value in timing.machine().items()),
+        f"{dist.get_backend()}; causal, bf16, {args.heads}/{args.kv_heads} heads of "
+        f"{args.head_size}; {'log-normal documents' if args.packed else 'one document'}",
+    ]
+    if args.peer:
+        lines.append(f"{PEER} runs on {peers.kernels_of_peer()}")
+    if shared:
+        lines.append("The ranks share a GPU, so these figures say nothing about scaling.")
+    if device.type != "cuda":
+        lines.append("The ranks are CPU processes, so these figures say nothing about GPU scaling.")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    from ring_flash_attn.cli import launch  # Late, as the peer's process imports this file too.
+
+    args = parse()
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(launch.process_group())
+        peer = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        rank, size = dist.get_rank(), dist.get_world_size()
+        steps.make_groups(args.world_sizes)
+        if args.peer:
+            peer.submit(steps.join_as_peer, rank, size, device, args.world_sizes).result()
+
+        rows, note = [], caption(args, device, launch.shares_gpu())
+        if rank == 0:
+            print(note, flush=True)
+        for row in sweep(args, device, peer):
+            if rank == 0:
+                if row["world_size"] == 1 and row["library"] == OURS:
+                    print("\n" + report.heading(row["scaling"], row["passes"]))
+                print(report.line(row), flush=True)
+                rows.append(row)
+                timing.save(args.json, rows, note=note)  # A run that is cut short keeps its rows.
+        if args.peer:
+            peer.submit(dist.destroy_process_group).result()
+    if rank == 0 and args.plot:
+        report.plot(args.plot, rows, note)
+
+
+if __name__ == "__main__":
+    main()

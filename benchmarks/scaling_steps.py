@@ -1,0 +1,149 @@
+"""What `scaling.py` measures on each rank.
+
+The package is imported late, because the process that runs its namesake imports this file too.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import fake_ring
+import peers
+import timing
+import workloads
+from workloads import CONTEXT_PARALLEL, PEER
+
+OURS = "ours"
+_groups: dict[int, Any] = {}
+
+
+class Contestant(NamedTuple):
+    library: str
+    layout: str = "zigzag"
+    strategy: str = "ring"
+    folder: Path | None = None  # Of ring-flash-attn.
+
+    @property
+    def name(self) -> str:
+        return f"{self.layout}, {self.strategy}" if self.library == OURS else self.library
+
+
+class Job(NamedTuple):
+    """A causal call on the first `world` ranks."""
+
+    world: int
+    lengths: tuple[int, ...]
+    backward: bool
+    heads: int
+    kv_heads: int
+    head_size: int
+    device: torch.device
+
+    @property
+    def flop(self) -> float:
+        forward = workloads.forward_flop(self.lengths, self.heads, self.head_size)
+        return forward * (3.5 if self.backward else 1)
+
+
+def make_groups(worlds: Sequence[int]) -> None:
+    """Every rank calls it."""
+    _groups.update({world: dist.new_group(list(range(world))) for world in worlds})
+
+
+def join_as_peer(rank: int, size: int, device: torch.device, worlds: Sequence[int]) -> None:
+    """The ranks' second processes form a world of their own, through torchrun's store."""
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.PrefixStore("peer", dist.TCPStore(*address, is_master=False))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
+    make_groups(worlds)
+
+
+def milliseconds(seconds: float, transfers: bool, who: Contestant, job: Job) -> float:
+    with _warm_step(who, job, transfers) as step:
+        return timing.milliseconds(step, seconds / 2, seconds, _groups[job.world])
+
+
+def mebibytes(who: Contestant, job: Job) -> float | None:
+    if job.device.type != "cuda":
+        return None
+    with _warm_step(who, job) as step:
+        return timing.largest(timing.extra_mebibytes(step), _groups[job.world])
+
+
+def trace(path: Path, who: Contestant, job: Job) -> None:
+    with _warm_step(who, job) as step:
+        timing.trace(path, step)
+
+
+@contextlib.contextmanager
+def _warm_step(who: Contestant, job: Job, transfers: bool = True) -> Iterator[timing.Step]:
+    # On one rank, the peers would send their gradients to themselves.
+    with contextlib.nullcontext() if transfers and job.world > 1 else _without_transfers(who):
+        step = _build(who, job, _groups[job.world])
+        step()  # Compiles and plans.
+        yield step
+
+
+def _build(who: Contestant, job: Job, group: Any) -> timing.Step:
+    tokens = sum(job.lengths) // job.world
+    attend: Callable[..., Tensor] | None = None
+    if who.library == OURS:
+        from ring_flash_attn import Layout, attention
+
+        layout = getattr(Layout, who.layout)([0, *accumulate(job.lengths)], job.world)
+        attend = partial(attention, layout=layout, group=group, causal=True, strategy=who.strategy)
+    elif who.library == PEER:
+        attend = workloads.zigzag(who.folder, job.lengths, job.world, group=group)
+
+    q, k, v, dout = (
+        torch.randn(1, tokens, heads, job.head_size, device=job.device, dtype=torch.bfloat16)
+        for heads in (job.heads, job.kv_heads, job.kv_heads, job.heads)
+    )
+    if attend is None:
+        return partial(peers.context_parallel_step, q, k, v, dout if job.backward else None, group)
+    if not job.backward:
+        return partial(attend, q, k, v)
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    return lambda: torch.autograd.grad(attend(q, k, v), leaves, dout)
+
+
+@contextlib.contextmanager
+def _without_transfers(who: Contestant) -> Iterator[None]:
+    """Nothing is sent, and what would arrive is made on the spot, as in `replay.py`."""
+
+    def receive(targets: Sequence[Tensor]) -> Any:
+        if any(target.is_cuda for target in targets):
+            return fake_ring.Receive(targets)
+        for target in targets:
+            target.zero_()
+        return SimpleNamespace(wait=lambda: None)
+
+    def point_to_point(ops: list[dist.P2POp]) -> list[Any]:
+        return [receive([op.tensor for op in ops if op.op is dist.irecv])]
+
+    def collective(target: Tensor, *_: object, **__: object) -> Any:
+        return receive([target])
+
+    names = "all_gather_single all_gather_into_tensor reduce_scatter_single reduce_scatter_tensor"
+    fakes: dict[str, Any] = dict.fromkeys(names.split(), collective)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.multiple(dist, create=True, batch_isend_irecv=point_to_point, **fakes)
+        )
+        if who.library == CONTEXT_PARALLEL:
+            module, rotater = peers.pytorch_context_parallel(), lambda *_, **__: workloads.Rotater()
+            stack.enter_context(mock.patch.object(module, "_create_rotater", rotater))
+        yield
