@@ -64,7 +64,11 @@ def packs(documents: list[list[int]], tokens: int, longest: int) -> Iterator[tup
 
 def prepare(model: Any, mesh: DeviceMesh, compiled: bool) -> None:
     parallelize(model, mesh["context"])
-    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": keep_attention})
+    # Recent transformers has renamed it.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)(
+        {"use_reentrant": False, "context_fn": keep_attention}
+    )
     everyone = init_device_mesh(mesh.device_type, (mesh.size(),))
     dtype = torch.bfloat16 if mesh.device_type == "cuda" else torch.float32
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)

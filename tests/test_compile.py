@@ -1,7 +1,6 @@
 """`torch.compile(fullgraph=True)` around the public functions, on real ranks."""
 
 import random
-from itertools import accumulate
 
 import pytest
 import torch

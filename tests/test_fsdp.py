@@ -27,7 +27,8 @@ STEPS = [
     [documents_of(*lengths, seed=seed) for seed, lengths in enumerate(step)]
     for step in [[(40, 8), (3, 44, 1)], [(47, 1), (16, 16, 16)], [(40, 8), (3, 44, 1)]]
 ]
-WIDE = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.02}
+# At this size of the weights, bf16 stays well within 1%, and a wrong attention does not.
+WIDE = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
 
 
 def allow_side_effects():

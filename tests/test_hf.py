@@ -13,6 +13,8 @@ from ring_flash_attn.adapters.hf import parallelize, unparallelize
 from ring_flash_attn.training import shard_batch
 
 DOCUMENTS = documents_of(23, 1, 9, 4)
+LONGROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 1024}
+LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 def _step(group, family, arguments, device="cpu"):
@@ -33,6 +35,8 @@ def assert_matches_eager(results, model, documents=DOCUMENTS):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_eager_attention(gloo, family):
+    if family in ("qwen2_moe", "gpt2") and transformers.__version__.startswith("4."):
+        pytest.skip("refused before transformers 5")
     results = gloo.run(2, _step, family, collate(DOCUMENTS, "position_ids"))
     assert_matches_eager(results, build(family))
 
@@ -153,6 +157,7 @@ def test_an_argument_that_a_shard_cannot_honour_is_refused(extra, message):
     ("family", "changes", "message"),
     [
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("llama", {"rope_scaling": LONGROPE}, "longrope RoPE"),
         ("llama4_text", {}, "chunked_attention layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "convolutional layers"),
         ("bloom", {}, "attention code of its own"),

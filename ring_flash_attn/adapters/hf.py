@@ -195,9 +195,9 @@ def _attend(
             "use a model that passes its keyword arguments on to attention"
         )
     mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, "a mask of its own")
-    if mask.refusal:
+    if refusal := "bidirectional attention" if kwargs.get("is_causal") is False else mask.refusal:
         raise ValueError(
-            f"{layer} has {mask.refusal}, which cannot be sharded; "
+            f"{layer} has {refusal}, which cannot be sharded; "
             "use a model whose attention is causal, with or without a sliding window"
         )
     out = attention(
