@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,19 +29,18 @@ def card(device: torch.device) -> Card:
 
 def readable(x: Tensor) -> Tensor:
     """`x` with every head's vector contiguous and aligned. Slices of a fused QKV already are."""
-    step = ALIGNMENT // x.element_size()
-    outer = [stride for size, stride in zip(x.shape[:3], x.stride(), strict=False) if size > 1]
-    if x.stride(3) == 1 and x.data_ptr() % ALIGNMENT == 0:
-        if all(stride and stride % step == 0 for stride in outer):
-            return x
-    size = x.shape[3]
-    return x.new_empty((*x.shape[:3], size + -size % step))[..., :size].copy_(x)
+    return readable_with_strides(x)[0]
 
 
-def outer_strides(x: Tensor) -> list[int]:
-    """Of a readable tensor's batch, tokens and heads. PyTorch leaves those of size 1 arbitrary."""
-    spare = ALIGNMENT // x.element_size()
-    return [x.stride(dim) if x.shape[dim] > 1 else spare for dim in range(3)]
+def readable_with_strides(x: Tensor) -> tuple[Tensor, list[int]]:
+    """Also the strides of batch, tokens and heads, which PyTorch leaves arbitrary for size 1."""
+    step, (*counts, size), (*outer, inner) = ALIGNMENT // x.element_size(), x.shape, x.stride()
+    outer = [stride if count > 1 else step for count, stride in zip(counts, outer, strict=True)]
+    aligned = inner == 1 and x.data_ptr() % ALIGNMENT == 0 and math.gcd(*outer) % step == 0
+    if (aligned and all(outer)) or not x.numel():
+        return x, outer
+    copy = x.new_empty((*counts, size + -size % step))[..., :size].copy_(x)
+    return copy, list(copy.stride()[:3])
 
 
 @contextlib.contextmanager

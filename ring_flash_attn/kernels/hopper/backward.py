@@ -46,6 +46,7 @@ from .tiles import (
     zeros,
 )
 from .versions import sync_threads, tma_add
+from .walk import advance, plan_walk
 
 _SIDE_BY_SIDE = gl.constexpr(8)  # Owners that go through the table together.
 
@@ -95,17 +96,6 @@ def backward(
             V_SIZE=v_size,
             **LAUNCH_OPTIONS,
         )
-
-
-class Walk(NamedTuple):
-    """The order of a program's steps: all of its heads at one tile of queries, then the next."""
-
-    steps: Any
-    batch: Any
-    first_head: Any
-    last_head: Any
-    first_query: Any
-    stride: Any
 
 
 class Job(NamedTuple):
@@ -174,19 +164,7 @@ def _backward_kernel(
     QUERIES: gl.constexpr = q_desc.block_shape[2]
     tile, lane = find_work(table, tiles, gl.num_programs(0) // tiles, _SIDE_BY_SIDE)
     batch, owner, share = lane // owners, lane % owners, heads // owners
-    # Programs share Q, dO and dQ through L2 only while they are at the same queries. Under a causal
-    # mask, a wave that starts together from the last query ends staggered, by just as much as the
-    # next wave's first queries are: so waves alternate direction.
-    downward = gl.program_id(0) // wave % 2 == 0
-    count = gl.cdiv(tile.stop - tile.start, QUERIES)
-    walk = Walk(
-        count * share,
-        batch,
-        owner * share,
-        owner * share + share - 1,
-        tile.start + gl.where(downward, (count - 1) * QUERIES, 0),
-        gl.where(downward, -QUERIES, QUERIES),
-    )
+    walk = plan_walk(tile, batch, owner * share, share, wave, QUERIES)
 
     # With 64 columns, the warpgroups split dQ by queries, and no swizzle may straddle the halves.
     DS_LAYOUT: gl.constexpr = swizzled(dq_desc.block_shape[2], 16)
@@ -221,13 +199,6 @@ def _backward_kernel(
 
 
 @gluon.jit
-def _advance(walk, query, head):
-    """The next step's first query and head."""
-    wraps = head == walk.last_head
-    return gl.where(wraps, query + walk.stride, query), gl.where(wraps, walk.first_head, head + 1)
-
-
-@gluon.jit
 def _load(key, kv_head, walk, shared, descs, statistics):
     q_desc, dout_desc, k_desc, v_desc = descs
     lse_ptr, delta_ptr, query_count = statistics
@@ -251,7 +222,7 @@ def _load(key, kv_head, walk, shared, descs, statistics):
         mbarrier.expect(full, q_desc.block_type.nbytes + dout_desc.block_type.nbytes)
         load(q_desc, walk.batch, head, query, full, q_slot)
         load(dout_desc, walk.batch, head, query, full, shared.dout.index(step & 1))
-        query, head = _advance(walk, query, head)
+        query, head = advance(walk, query, head)
 
 
 @gluon.jit
@@ -312,7 +283,7 @@ def _compute(
         dk, dv, p, ds = warpgroup_mma_wait(0, deps=[dk, dv, p, ds])
         release(shared.q, step)
         before = (query, head)
-        query, head = _advance(walk, query, head)
+        query, head = advance(walk, query, head)
 
     if walk.steps > 0:
         last = warpgroup_mma_wait(0, deps=[_start_dq(shared, walk.steps - 1, HALF)])

@@ -2,14 +2,13 @@
 
 import math
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..device import INF
-from ..launch import outer_strides, readable
+from ..launch import readable_with_strides
 
 ROWS = gl.constexpr(64)  # The rows of one warpgroup's matrix product.
 LOG2E = gl.constexpr(math.log2(math.e))
@@ -25,13 +24,13 @@ _DESCRIBED = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 
 
 def padded(size: int) -> int:
     """The width of the tiles for a head size. TMA fills the rest with zeros: there is no copy."""
-    return max(64, triton.next_power_of_2(size))
+    return max(64, 1 << (size - 1).bit_length())
 
 
 def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """For tiles of one head, addressed as (batch row, head, token, column)."""
-    x = readable(x)
-    (batch, tokens, heads, size), (by_batch, by_token, by_head) = x.shape, outer_strides(x)
+    x, (by_batch, by_token, by_head) = readable_with_strides(x)
+    batch, tokens, heads, size = x.shape
     shape, strides = [batch, heads, tokens, size], [by_batch, by_head, by_token, 1]
     return TensorDescriptor(x, shape, strides, [1, 1, rows, columns], _DESCRIBED[x.element_size()])
 

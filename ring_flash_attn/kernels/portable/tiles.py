@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import card, outer_strides, readable
+from ..launch import card, readable_with_strides
 
 
 class Config(NamedTuple):
@@ -32,7 +32,7 @@ _SINGLE = {64: Config(32, 32, 4, 2), 128: Config(32, 16, 4, 1), 256: Config(16, 
 
 
 def padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
@@ -65,8 +65,8 @@ class View(NamedTuple):
 
 
 def view(x: Tensor) -> View:
-    x = readable(x)
-    return View(x, *(stride * x.element_size() for stride in outer_strides(x)))
+    x, strides = readable_with_strides(x)
+    return View(x, *(stride * x.element_size() for stride in strides))
 
 
 @triton.jit
