@@ -4,11 +4,12 @@ NCCL hangs or corrupts data when they are not. The exchange runs on the host, so
 for the GPU, and it is the only thing a refused call sends, so the group stays usable.
 """
 
+import contextlib
 import hashlib
 import json
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -55,8 +56,9 @@ class _Channel:
 
     def __init__(self, ranks: Ranks) -> None:
         store = dist.PrefixStore("ring_flash_attn", ranks.group.get_group_store())
-        self._gloo = dist.ProcessGroupGloo(store, ranks.rank, ranks.size, _timeout(ranks.group))
-        self._size = ranks.size
+        self._rank, self._size, timeout = ranks.rank, ranks.size, _timeout(ranks.group)
+        with _explaining_silence():
+            self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
 
     def compare(self, report: dict[str, str]) -> list[dict[str, str]]:
         """Nothing if all ranks' reports are equal, else all of them."""
@@ -74,24 +76,34 @@ class _Channel:
         return tuple(numbers[name] for name in names)
 
     def _max(self, values: list[int]) -> list[int]:
-        tensor = torch.tensor(values, device="cpu")
-        self._run(lambda gloo: gloo.allreduce(tensor, dist.ReduceOp.MAX))
-        return tensor.tolist()
+        """Each round doubles the ranks heard from. gloo's all-reduce takes 2 (size - 1) hops."""
+        theirs = torch.empty(len(values), dtype=torch.int64, device="cpu")
+        for round_ in range((self._size - 1).bit_length()):
+            mine, distance = torch.tensor(values, device="cpu"), 1 << round_
+            with _explaining_silence():
+                arrival = self._gloo.recv([theirs], (self._rank - distance) % self._size, round_)
+                self._gloo.send([mine], (self._rank + distance) % self._size, round_).wait()
+                arrival.wait()
+            values = list(map(max, values, theirs.tolist()))
+        return values
 
     def _gather(self, text: str, width: int) -> list[str]:
         mine = torch.frombuffer(bytearray(text.ljust(width), "ascii"), dtype=torch.uint8)
         everyones = [torch.empty_like(mine) for _ in range(self._size)]
-        self._run(lambda gloo: gloo.allgather([everyones], [mine]))
+        with _explaining_silence():
+            self._gloo.allgather([everyones], [mine]).wait()
         return [x.numpy().tobytes().decode() for x in everyones]
 
-    def _run(self, collective: Callable[[Any], Any]) -> None:
-        try:
-            collective(self._gloo).wait()
-        except RuntimeError as error:
-            raise RuntimeError(
-                "a rank of the group has died, or did not make this call within the group's "
-                f"timeout; every rank must make the same calls in the same order ({error})"
-            ) from error
+
+@contextlib.contextmanager
+def _explaining_silence() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            "a rank of the group has died, or did not make this call within the group's timeout; "
+            f"every rank must make the same calls in the same order ({error})"
+        ) from error
 
 
 def _timeout(group: Any) -> Any:

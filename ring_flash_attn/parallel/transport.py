@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
+_HEAD_START_CYCLES = 20_000  # About 10 microseconds.
 
 
 class Message(NamedTuple):
@@ -97,7 +98,9 @@ class Ranks:
             for x, peer, tag in messages
             if x.numel()
         ]
-        return Transfers(dist.batch_isend_irecv(ops) if ops else (), ops)
+        if not ops:
+            return Transfers()
+        return _started(dist.batch_isend_irecv(ops), ops, ops[0].tensor.device)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Transfers:
         return self._collective(whole, part, "all_gather_single", "all_gather_into_tensor")
@@ -109,10 +112,10 @@ class Ranks:
         if self.size == 1 or not source.numel():
             target.copy_(source)
             return Transfers()
-        collective = getattr(
-            dist, name if hasattr(dist, name) else old_name
-        )  # PyTorch 2.13 renames.
-        return Transfers([collective(target, source, group=self.group, async_op=True)], source)
+        # PyTorch 2.13 deprecates the old names.
+        collective = getattr(dist, name if hasattr(dist, name) else old_name)
+        work = collective(target, source, group=self.group, async_op=True)
+        return _started([work], source, source.device)
 
     def first_ranks(self, x: Tensor) -> Tensor:
         """The first rank's `x`, as a new tensor."""
@@ -120,3 +123,15 @@ class Ranks:
         if self.size > 1:
             dist.broadcast(x, group=self.group, group_src=0)
         return x
+
+
+def _started(works: Sequence[Any], keep_alive: object, device: torch.device) -> Transfers:
+    """Give NCCL a head start on the compute stream.
+
+    Its kernel and our next one become ready together, and ours, which needs no event, would win.
+    It would then fill every multiprocessor until its last wave, and the transfer would run after
+    it, not beside it. Once NCCL has its multiprocessors, our programs flow around them.
+    """
+    if device.type == "cuda":
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+    return Transfers(works, keep_alive)
