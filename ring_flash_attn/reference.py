@@ -170,7 +170,8 @@ def judge(
         elif plain is None:
             raise ValueError(f"plain is None; results in {dtype} need evaluate(dtype={dtype})")
         else:
-            plain_error = largest(difference(plain[name], exact[name]))
+            # Where plain attention overflows, it earns no allowance.
+            plain_error = largest(difference(plain[name], exact[name]).nan_to_num(0.0, 0.0))
             allowed = (2 if name == "out" else 3) * plain_error + torch.finfo(dtype).eps * size
         verdicts[name] = Verdict(largest(error), allowed)
     return verdicts

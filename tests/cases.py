@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ring_flash_attn import Layout, attention, reference
 
-LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "scattered")
+LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "balanced", "scattered")
 STRATEGIES = ("ring", "direct", "allgather", "ulysses")
 STRIDES = ("contiguous", "fused", "head_major", "offset", "size_major")
 
@@ -109,10 +109,16 @@ class Case:
         return reference.evaluate(x["q"], x["k"], x["v"], options, x["dout"], x["dlse"], dtype)
 
 
+def rank_in(group):
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        return group.get_local_rank()
+    return dist.get_rank(group) if dist.is_initialized() else 0
+
+
 def run_rank(group, case):
     """One rank's out, lse and gradients, on the CPU."""
     rank, layout, x = (
-        0 if group is None else dist.get_rank(group),
+        rank_in(group),
         case.make_layout(),
         case.tensors(),
     )

@@ -61,15 +61,15 @@ def compiling(capability):
         yield kernels
 
 
-def launch_step(backend, size, v_size, dtype, device="cpu", step="later", **features):
+def launch_step(backend, size, v_size, dtype, device="cpu", step="later", tokens=256, **features):
     """A forward and a backward, as the "only", the "first" or a "later" step of a ring."""
-    block = plan(Layout.contiguous(256, 1), 0, Window.of(True), "ring").own
+    block = plan(Layout.contiguous(tokens, 1), 0, Window.of(True), "ring").own
     q, k, v, dout = (
-        torch.zeros(1, 256, heads, n, dtype=dtype, device=device)
+        torch.zeros(1, tokens, heads, n, dtype=dtype, device=device)
         for heads, n in ((2, size), (2, size), (2, v_size), (2, v_size))
     )
     out, dk, dv = (x.to(dtype if step == "only" else torch.float32) for x in (dout, k, v))
-    lse, scoring = torch.zeros(1, 2, 256, device=device), Scoring(0.1, **features)
+    lse, scoring = torch.zeros(1, 2, tokens, device=device), Scoring(0.1, **features)
     backend.forward(q, k, v, block, scoring, out, lse, carry=step == "later")
     saved = Saved(dout, q, lse, backend.delta(dout, dout))
     backend.backward(saved, k, v, block, scoring, q.float(), dk, dv)

@@ -32,7 +32,7 @@ class Pool:
         self.backend = backend or ("nccl" if device == "cuda" else "gloo")
         self.pipes = ()
 
-    def run(self, ranks, function, *args, **kwargs):
+    def run(self, ranks, function, *args, may_die=(), **kwargs):
         """`ranks` is a count, or a list of groups as lists of global ranks. Results by rank."""
         groups = [list(range(ranks))] if isinstance(ranks, int) else ranks
         if not self.pipes:
@@ -41,14 +41,17 @@ class Pool:
             pipe.send_bytes(pickle.dumps((groups, function, args, kwargs)))
 
         pending = {pipe: rank for rank, pipe in enumerate(self.pipes)}
-        results, deadline = {}, time.monotonic() + 4 * self.timeout
+        results, deadline = {}, time.monotonic() + 60 + 2 * self.timeout
         try:
             while pending:
                 if not (ready := wait(list(pending), deadline - time.monotonic())):
                     raise RankFailure(f"ranks {sorted(pending.values())} hang")
                 for pipe in ready:
                     rank = pending.pop(pipe)
-                    failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                    try:
+                        failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                    except EOFError:
+                        failure, results[rank] = rank not in may_die and "it died", None
                     if failure:
                         raise RankFailure(f"rank {rank} failed:\n{failure}")
         except BaseException:

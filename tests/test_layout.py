@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from ring_flash_attn import Layout
 from ring_flash_attn.planning.layout import decode
 
-KINDS = (*LAYOUTS, "balanced")
 packs = st.lists(st.integers(0, 40), min_size=1, max_size=6).map(lambda x: [0, *accumulate(x)])
 worlds = st.integers(1, 9)
 
@@ -66,7 +65,7 @@ def test_indices_follow_the_definition(kind, boundaries, world):
     assert layout._runs.counts.tolist() == [len(x) for x in expected]
 
 
-@given(st.sampled_from([x for x in KINDS if x != "scattered"]), packs, worlds)
+@given(st.sampled_from([x for x in LAYOUTS if x != "scattered"]), packs, worlds)
 def test_every_token_has_one_rank_and_counts_differ_by_at_most_one(kind, boundaries, world):
     indices = held(make_layout(kind, boundaries, world))
     assert sorted(t for own in indices for t in own) == list(range(boundaries[-1]))
@@ -74,7 +73,7 @@ def test_every_token_has_one_rank_and_counts_differ_by_at_most_one(kind, boundar
     assert max(map(len, indices)) - min(map(len, indices)) <= 1
 
 
-@given(st.sampled_from(KINDS), packs, worlds, st.sampled_from([1, -2]))
+@given(st.sampled_from(LAYOUTS), packs, worlds, st.sampled_from([1, -2]))
 def test_unshard_undoes_shard_and_positions_restart_in_each_document(kind, boundaries, world, dim):
     layout = make_layout(kind, boundaries, world)
     x = torch.arange(6 * boundaries[-1]).view(2, boundaries[-1], 3)
@@ -83,7 +82,7 @@ def test_unshard_undoes_shard_and_positions_restart_in_each_document(kind, bound
     assert positions.tolist() == [n for a, b in pairwise(boundaries) for n in range(b - a)]
 
 
-@given(st.sampled_from(KINDS), packs, worlds)
+@given(st.sampled_from(LAYOUTS), packs, worlds)
 def test_a_layout_survives_pickling_copying_and_the_op(kind, boundaries, world):
     layout = make_layout(kind, boundaries, world)
     indices = held(layout)
@@ -92,7 +91,7 @@ def test_a_layout_survives_pickling_copying_and_the_op(kind, boundaries, world):
 
 
 def test_layouts_that_differ_in_anything_are_unequal():
-    layouts = [make_layout(kind, [0, 5, 12], 2) for kind in KINDS]
+    layouts = [make_layout(kind, [0, 5, 12], 2) for kind in LAYOUTS]
     layouts += [Layout.zigzag([0, 6, 12], 2), Layout.zigzag([0, 5, 12], 3)]
     layouts += [Layout.from_indices(2, [[0], [1]]), Layout.from_indices(2, [[1], [0]])]
     assert len(set(layouts)) == len(layouts)

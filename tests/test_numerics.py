@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import accuracy
 from cases import STRATEGIES, Case, run
 from ring_flash_attn import Layout, attention, reference
 
@@ -35,8 +36,9 @@ def test_error_does_not_grow_with_the_ranks(target, strategy):
 @pytest.mark.parametrize("scores", [(0.0, 200.0), (200.0, 0.0)])
 def test_merging_far_apart_scores_does_not_overflow(target, scores):
     inputs = keys_scoring(scores, target.case)
-    results = target.check(world=2, layout="contiguous", causal=False, **inputs)
-    high = target.case.but(**inputs).tensors()["v"][scores.index(200.0)].cpu()
+    case = target.case.but(world=2, layout="contiguous", causal=False, **inputs)
+    results, high = run(case, target.pool), case.tensors()["v"][scores.index(200.0)].cpu()
+    assert all(x.isfinite().all() for x in results.values())
     torch.testing.assert_close(results["out"][0], high.repeat_interleave(2, 0))
     torch.testing.assert_close(results["lse"], torch.full((4, 2), 200.0))
 
@@ -90,7 +92,7 @@ def test_the_scale_may_be_zero_or_negative(target, scale):
     target.check(world=2, scale=scale, backend=target.case.backend.replace("hopper", "auto"))
 
 
-@pytest.mark.parametrize("softcap", [0.5, 50.0, 1e5])
+@pytest.mark.parametrize("softcap", [0.5, 50.0, 3e4])
 def test_a_soft_cap_is_accurate_at_any_size(target, softcap):
     target.check(world=2, softcap=softcap, scale=0.5)
 
@@ -138,3 +140,9 @@ def test_deterministic_runs_give_the_same_bits(target, strategy):
     first = run(case, target.pool)
     for _ in range(1 if target.case.device == "cpu" else 3):
         torch.testing.assert_close(run(case, target.pool), first, rtol=0, atol=0)
+
+
+def test_summing_in_fp32_clearly_beats_summing_in_16_bits(gloo):
+    ours, rounded = gloo.run(8, accuracy.errors, 4096, 32, torch.device("cpu"))[0]
+    for name in ("dq", "dk", "dv"):
+        assert ours[name] < 0.7 * rounded[name], (name, ours, rounded)

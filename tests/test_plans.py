@@ -21,7 +21,7 @@ from ring_flash_attn.planning.strategies import Route, Shape, choose
 def problems(draw, worlds=(1, 2, 3, 4, 5, 6, 8, 9)):
     """A layout, a window, and the dense mask that they stand for."""
     lengths = draw(st.lists(st.integers(0, 3) | st.integers(0, 90), min_size=1, max_size=6))
-    kind, world = draw(st.sampled_from([*LAYOUTS, "balanced"])), draw(st.sampled_from(worlds))
+    kind, world = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(worlds))
     causal, sides = draw(st.booleans()), st.just(-1) | st.integers(0, 4) | st.integers(0, 60)
     left, right = draw(sides), draw(sides)
 

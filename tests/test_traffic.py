@@ -63,7 +63,7 @@ def test_the_model_predicts_every_ranks_bytes(gloo, strategy, seed):
     case = Case(
         lengths=tuple(rng.choice([0, 1, 5, 23, 60]) for _ in range(rng.randint(1, 5))),
         world=rng.choice([2, 3, 4, 6, 8]),
-        layout=[*LAYOUTS, "balanced"][seed % 6],
+        layout=LAYOUTS[seed % len(LAYOUTS)],
         batch=rng.choice([1, 2]),
         heads=kv_heads * rng.choice([1, 3]),
         kv_heads=kv_heads,

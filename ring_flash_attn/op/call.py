@@ -73,13 +73,17 @@ class Arguments:
         self.error = self.error or f"{self._aliases.get(name, name)} is {shown}; {remedy}"
 
     def tensor(self, name: str, value: Any) -> Tensor:
-        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-            if not hasattr(value, "device_mesh"):
-                return value
+        if not isinstance(value, Tensor):
+            self.complain(name, value, "pass a dense tensor")
+        elif value.is_nested or value.layout != torch.strided:
+            self.error = self.error or f"{name} is nested or sparse; pass a dense tensor"
+        elif hasattr(value, "device_mesh"):
             self.complain(name, value, "it is a DTensor, so pass its to_local()")
+        elif value.device.type == "meta":  # The op would be skipped, and return uninitialised data.
+            self.complain(name, value, "it is on the meta device, so give it storage")
         else:
-            self.complain(name, None if isinstance(value, Tensor) else value, "pass a dense tensor")
-        return torch.empty(0, 0, 0)
+            return value
+        return torch.empty(0, 0, 0, device="cpu")
 
     def optional_tensor(self, name: str, value: Any) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
@@ -115,7 +119,7 @@ class Arguments:
 
     def seed(self, value: Any, q: Tensor, dropout_p: float) -> tuple[Tensor | None, int | None]:
         if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel() == 1:
-            return value, None
+            return self.tensor("seed", value), None
         if is_integer(value) and -(2**63) <= value < 2**64:
             return None, int(value) - 2**64 if value >= 2**63 else int(value)
         if value is not None:
@@ -187,7 +191,7 @@ def _needs_grad(x: Tensor | None) -> bool:
 def _autocast(x: Tensor) -> Tensor:
     """As `scaled_dot_product_attention` does."""
     kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
+    if torch.is_autocast_enabled(kind):
         if x.is_floating_point() and x.dtype != torch.float64:
             return x.to(torch.get_autocast_dtype(kind))
     return x

@@ -1,0 +1,137 @@
+"""Which back end does what, and that every GPU kernel compiles and fits its card."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ring_flash_attn.kernels import backends
+from ring_flash_attn.kernels.interface import Scoring
+from ring_flash_attn.kernels.launch import Card
+
+pytest.importorskip("triton")
+
+import offline
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EVERY_FEATURE = {
+    "softcap": 30.0,
+    "sinks": torch.ones(2),
+    "slopes": torch.ones(1, 1, 2),
+    "dropout_p": 0.1,
+    "seed": torch.tensor([1]),
+}
+# A call for each row of the table in docs/backends.md.
+FEATURES = {
+    "bf16 and fp16": {"dtype": FP16},
+    "fp32": {"dtype": FP32},
+    "fp64": {"dtype": torch.float64},
+    "head sizes that are multiples of 8": {"size": 200},
+    "other head sizes": {"size": 100},
+    "another head size for `v`": {"size": 192, "v_size": 128},
+    "`softcap`": {"softcap": 30.0},
+    "`sinks`": {"sinks": torch.ones(2)},
+    "`alibi_slopes`": {"slopes": torch.ones(1, 1, 2)},
+    "`dropout_p`": {"dropout_p": 0.1},
+    "`deterministic`": {"deterministic": True},
+    "`scale` of 0 or less": {"scale": 0.0},
+}
+
+
+def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0.1, **features):
+    """The name of the back end for a call on a GPU."""
+    q, v = (
+        SimpleNamespace(is_cuda=True, device="cuda:0", dtype=dtype, shape=(1, 2, n))
+        for n in (size, v_size or size)
+    )
+    chosen = backends.choose(name, q, v, Scoring(scale, **features), deterministic)
+    return next(name for name in backends.NAMES[1:] if backends._load(name) is chosen)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(capability):
+        monkeypatch.setattr(backends._load("hopper"), "card", lambda _: Card(capability, 132, 0))
+
+    return install
+
+
+def test_the_table_in_the_docs_is_true(card):
+    card((9, 0))
+    text = (Path(__file__).parents[1] / "docs/backends.md").read_text()
+    assert "| feature | `hopper` | `triton` | `torch` |" in text
+    rows = re.findall(r"^\| (.+?) \| (yes|no) \| (yes|no) \| (yes|no) \|$", text, re.MULTILINE)
+    assert [row[0] for row in rows] == list(FEATURES)
+    for feature, *cells in rows:
+        claims = dict(zip(("hopper", "triton", "torch"), cells, strict=True))
+        assert choose("auto", **FEATURES[feature]) == next(n for n in claims if claims[n] == "yes")
+        for name, claim in claims.items():
+            if claim == "yes":
+                assert choose(name, **FEATURES[feature]) == name
+            else:
+                with pytest.raises(ValueError, match=f"backend is '{name}', which .*'auto'"):
+                    choose(name, **FEATURES[feature])
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
+def test_other_cards_get_the_portable_kernels(card, capability):
+    card(capability)
+    assert choose("auto") == "triton"
+
+
+def test_auto_warns_once_if_a_back_end_does_not_load(card, monkeypatch):
+    card((9, 0))
+    load = backends._load
+    monkeypatch.setattr(
+        backends, "_load", lambda n: ImportError("moved") if n == "hopper" else load(n)
+    )
+    with pytest.warns(RuntimeWarning, match="'hopper' back end does not load here") as caught:
+        assert [choose("auto"), choose("auto")] == ["triton", "triton"]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "v_size", "dtype", "options", "may_spill"),
+    [
+        (128, 128, BF16, {}, 0),
+        (64, 64, BF16, {"step": "only", "sinks": torch.ones(2)}, 0),
+        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 16),
+        (192, 128, BF16, {"step": "only"}, 0),
+        (256, 256, FP16, {}, 256),  # In the epilogue, where the old output is read.
+    ],
+)
+def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
+    reports = map(offline.inspect, offline.compile_step("hopper", size, v_size, dtype, **options))
+    for report in (report for report in reports if report.name != "_delta_kernel"):
+        assert "HGMMA" in report.sass and not report.warnings
+        assert report.spilled <= may_spill
+        assert report.shared <= offline.SHARED_MEMORY[90] * 1024
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "dtype", "features"),
+    [
+        *((86, size, BF16, EVERY_FEATURE) for size in (64, 128, 256)),
+        *((86, size, FP32, {}) for size in (64, 128, 256)),
+        *((80, size, FP16, {}) for size in (128, 256)),
+        *((120, size, BF16, {}) for size in (64, 128, 256)),
+        (89, 1, FP16, {}),
+        (90, 128, BF16, {}),
+    ],
+)
+def test_portable_kernels_fit_the_shared_memory(capability, size, dtype, features):
+    for kernel in offline.compile_step("triton", size, size, dtype, capability, **features):
+        assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability] * 1024, kernel.name
+        assert ".tf32" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_new_lengths_need_no_new_kernels(backend):
+    kernels = [
+        kernel
+        for tokens in (1, *range(1000, 1080, 4))
+        for kernel in offline.compile_step(backend, 128, 128, BF16, tokens=tokens)
+    ]
+    assert len({kernel.hash for kernel in kernels}) == len({kernel.name for kernel in kernels})
