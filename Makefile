@@ -1,0 +1,27 @@
+# Targets run in .venv, which they set up. `make test PYTHON=/path/to/python` uses that interpreter
+# as it is if it has torch, and otherwise makes .venv from it.
+HAS_TORCH := $(if $(PYTHON),$(shell $(PYTHON) -c "import torch; print('yes')" 2>/dev/null))
+RUN := $(if $(HAS_TORCH),$(PYTHON),.venv/bin/python)
+READY := $(if $(HAS_TORCH),,.venv/ready)
+
+.PHONY: demo test lint
+
+demo: $(READY)
+	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
+		-m ring_flash_attn check
+
+test: $(READY)
+	$(RUN) -m pytest $(ARGS)
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+.venv/ready: requirements-dev.txt pyproject.toml
+	$(or $(PYTHON),python3) -m venv .venv
+	$(RUN) -m pip install --quiet -r requirements-dev.txt
+	$(RUN) -c "import triton" 2>/dev/null || \
+		$(RUN) -m pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
+	$(RUN) -m pip install --quiet --no-deps --editable .
+	touch $@
