@@ -41,9 +41,11 @@ def summing_in_bf16() -> Iterator[None]:
             message.tensor.copy_(message.tensor.bfloat16())
         return post(self, sends, receives)
 
-    with mock.patch.object(Kernels, "backward", rounded_backward):
-        with mock.patch.object(Ranks, "post", rounded_post):
-            yield
+    with (
+        mock.patch.object(Kernels, "backward", rounded_backward),
+        mock.patch.object(Ranks, "post", rounded_post),
+    ):
+        yield
 
 
 def errors(group: Any, tokens: int, size: int, device: torch.device) -> list[dict[str, float]]:
