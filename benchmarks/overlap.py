@@ -27,6 +27,13 @@ from ring_flash_attn.parallel.transport import Message, Ranks
 
 TARGET = 1.15
 HEADS, KV_HEADS, SIZE = 4, 1, 128
+ROWS = {
+    "compute": "compute alone",
+    "transfers": "transfers alone",
+    "busy": "  of which bytes / rate",
+    "both": "both",
+    "floor": "  floor of the schedule",
+}
 
 Messages = Sequence[Message]
 _real_post = Ranks.post
@@ -126,8 +133,9 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
     runs: list[NoLinks] = []
     compute()  # Plans.
     seconds = float(np.median([compute() for _ in range(3)])) / 1e3
-    sent = np.array([sum(m.tensor.nbytes for m in sends) for sends, _ in runs[0].messages])
-    rate = timing.largest(sent.sum(), world) / (seconds * args.ratio)
+    sizes = [[sum(m.tensor.nbytes for m in way) for way in phase] for phase in runs[0].messages]
+    moved = np.max(sizes, axis=1)  # In each phase, on the busier of the rank's two links.
+    rate = timing.largest(moved.sum(), world) / (seconds * args.ratio)
     slowed = partial(links.post, rate)
 
     timers: dict[str, Callable[[], float]] = {
@@ -137,8 +145,9 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
     }
     found = {name: ms for name, (ms, _) in timing.race(timers, args.rounds).items()}
     kernels = np.median([run.seconds for run in runs[-args.rounds :]], axis=0)
-    uncovered = timing.largest(np.maximum(sent / rate - kernels, 0).sum(), world)
-    return {**found, "floor": found["compute"] + 1e3 * uncovered, "rate": rate}
+    uncovered = timing.largest(np.maximum(moved / rate - kernels, 0).sum(), world)
+    found["floor"] = found["compute"] + 1e3 * uncovered
+    return {**found, "busy": 1e3 * seconds * args.ratio, "rate": rate}
 
 
 def run_rank(rank: int, args: argparse.Namespace, links: Links, store: str, results: Any) -> None:
@@ -154,7 +163,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     add = parser.add_argument
     add("--ranks", type=int, default=8)
-    add("--tokens", type=int, default=1024, help="on each rank")
+    add("--tokens", type=int, default=768, help="on each rank")
     add("--strategy", choices=["ring", "direct"], default="ring")
     add("--ratio", type=float, default=1.0, help="time of the transfers over that of the kernels")
     add("--rounds", type=int, default=5)
@@ -177,8 +186,7 @@ def main() -> int:
     )
     if cores < args.ranks:
         print("The ranks share cores, so these figures say nothing about overlap.")
-    titles = "compute alone", "transfers alone", "both", "floor of this schedule"
-    for title, name in zip(titles, ("compute", "transfers", "both", "floor"), strict=True):
+    for name, title in ROWS.items():
         print(f"{title:<24}{found[name]:9.1f} ms{found[name] / longer:8.3f}x")
     passed = cores >= args.ranks and found["both"] <= TARGET * longer
     print(f"The target for both is {TARGET}x; it {'holds' if passed else 'is not shown'}.")
