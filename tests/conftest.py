@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 import torch
+
 from cases import Case, Target
 from pool import Pool, poison_fresh_buffers
 

@@ -1,6 +1,7 @@
 """Seeded random cases, which combine layouts, documents, shapes, strides and features."""
 
 import torch
+
 from cases import LAYOUTS, STRATEGIES, STRIDES, Case
 
 

@@ -5,10 +5,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 import torch
-from cases import STRATEGIES, Case, check
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cases import STRATEGIES, Case, check
 from ring_flash_attn import Layout
 from ring_flash_attn.planning.plans import plan
 from ring_flash_attn.planning.spans import Window

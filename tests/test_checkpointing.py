@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import Case, assert_accurate, join
-from test_compile import compiled, drop_in_arguments
 from torch.utils.checkpoint import checkpoint
 
+from cases import Case, assert_accurate, join
 from ring_flash_attn import attention, zigzag_ring_flash_attn_varlen_func
 from ring_flash_attn.op import run
 from ring_flash_attn.training import keep_attention
+from test_compile import compiled, drop_in_arguments
 
 KINDS = {
     "reentrant": partial(checkpoint, use_reentrant=True),

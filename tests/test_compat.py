@@ -6,10 +6,10 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.distributed as dist
-from cases import Case, assert_accurate
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ring_flash_attn as package
+from cases import Case, assert_accurate
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
 
 CLASSES = {

@@ -6,12 +6,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from test_compat import CLASSES, FAMILIES, LLAMA3, VARLEN, ZIGZAG_VARLEN, find
 
 import ring_flash_attn as package
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
 from ring_flash_attn import reference, triton_utils, utils
 from ring_flash_attn.zigzag_ring_flash_attn_varlen import get_half_index, get_half_lse
+from test_compat import CLASSES, FAMILIES, LLAMA3, VARLEN, ZIGZAG_VARLEN, find
 
 INF = torch.inf
 

@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from cases import Case, assert_accurate, join
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import DeviceMesh
 
 import ring_flash_attn
+from cases import Case, assert_accurate, join
 from ring_flash_attn import attention, llama3_flash_attn_prepare_cu_seqlens
 
 

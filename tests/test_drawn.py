@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+
 from cases import check
 from drawing import ALL_DTYPES, draw_call, draw_kernel
 

@@ -10,16 +10,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from hf_models import build, eager_loss, largest_error, transformers
-from test_compile import compiled
-from test_training import averaged, collate, documents_of, gradients
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from hf_models import build, eager_loss, largest_error, transformers
 from ring_flash_attn.adapters.hf import parallelize
 from ring_flash_attn.op import run
 from ring_flash_attn.training import keep_attention, shard_batch
+from test_compile import compiled
+from test_training import averaged, collate, documents_of, gradients
 
 ROOT = Path(__file__).parents[1]
 # For each step, each of two replicas' documents. The packs are equally long, for one compile.

@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from hf_models import FAMILIES, build, config_of, eager_loss, largest_error, transformers
-from test_training import averaged, collate, documents_of, gradients
 
+from hf_models import FAMILIES, build, config_of, eager_loss, largest_error, transformers
 from ring_flash_attn import gather
 from ring_flash_attn.adapters.hf import parallelize, unparallelize
 from ring_flash_attn.training import shard_batch
+from test_training import averaged, collate, documents_of, gradients
 
 DOCUMENTS = documents_of(23, 1, 9, 4)
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 1024}

@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hf_models import build, transformers
-from test_hf import assert_matches_eager
-from test_training import documents_of, gradients
 
+from hf_models import build, transformers
 from ring_flash_attn import substitute_hf_flash_attn, update_ring_flash_attn_params
 from ring_flash_attn.adapters import hf_adapter
+from test_hf import assert_matches_eager
+from test_training import documents_of, gradients
 
 DOCUMENTS = documents_of(23, 1, 8, 4)
 BOUNDARIES = torch.tensor([0, *accumulate(map(len, DOCUMENTS))], dtype=torch.int32)

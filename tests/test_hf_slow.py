@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+
 from hf_models import eager_loss, largest_error, transformers
 from pool import Pool
-from test_training import collate, documents_of, gradients
-
 from ring_flash_attn import attention
 from ring_flash_attn.adapters import hf
 from ring_flash_attn.training import shard_batch
+from test_training import collate, documents_of, gradients
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("RING_FLASH_ATTN_SLOW"), reason="slow; set RING_FLASH_ATTN_SLOW=1"

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 import torch
-from cases import LAYOUTS, make_layout
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cases import LAYOUTS, make_layout
 from ring_flash_attn import Layout
 from ring_flash_attn.planning.layout import decode
 

@@ -5,10 +5,10 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from cases import LAYOUTS, make_layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cases import LAYOUTS, make_layout
 from ring_flash_attn import Layout
 from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.cache import Cache

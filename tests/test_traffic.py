@@ -8,9 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from cases import LAYOUTS, STRATEGIES, Case
-from test_balanced import lognormal_pack
 
+from cases import LAYOUTS, STRATEGIES, Case
 from ring_flash_attn import attention
 from ring_flash_attn.cli import main
 from ring_flash_attn.kernels.interface import Kernels
@@ -19,6 +18,7 @@ from ring_flash_attn.planning.costs import Model
 from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.strategies import Rates, Shape, choose
+from test_balanced import lognormal_pack
 
 # What a call of each method sends. A collective sends each peer one part.
 SENDS = {
