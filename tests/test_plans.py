@@ -157,15 +157,15 @@ def test_demand_matches_the_dense_mask(problem):
 
 
 @given(problems(worlds=(1, 2, 3)), st.sampled_from([1, 4, 16]))
-def test_transposes_halves_and_tilings_hold_the_same_pairs(problem, size):
+def test_transposes_splits_and_tilings_hold_the_same_pairs(problem, size):
     layout, window, _ = problem
     queries = Sight.of(layout.indices(0).numpy(), layout._boundaries, window)
     spans = Block.of(queries, layout.indices(layout.world_size - 1).numpy()).spans
     assert spans.pairs == dense(spans).sum()
     assert np.array_equal(dense(spans.transposed), dense(spans).T)
-    assert np.array_equal(sum(dense(half).astype(int) for half in spans.halves()), dense(spans))
+    assert np.array_equal(sum(dense(x).astype(int) for x in spans.split(0.3)), dense(spans))
 
-    for some in (spans, spans.transposed, *spans.halves()):
+    for some in (spans, spans.transposed, *spans.split(0.3)):
         assert (np.diff(some.first) >= 0).all() and (np.diff(some.stop) >= 0).all()
         table, busy, edges = some.tiled(size)
         mask = np.pad(dense(some), ((0, -len(some.first) % size), (0, 0)))

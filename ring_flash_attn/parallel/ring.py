@@ -5,7 +5,7 @@
     s + 1      step s's visitors   for step s + 1     of step s - 1
     last       rest of own keys                       of the last step
 
-The backward keeps half of its own block for the end, so that the last gradients travel behind a
+The backward keeps part of its own block for the end, so that the last gradients travel behind a
 kernel too.
 """
 
@@ -74,7 +74,7 @@ def _circulate(
 ) -> tuple[Tensor, Tensor]:
     keys, sums = _Keys(k, v, plan), _Buffers(k, v, plan, dq.dtype)
     home = sums.get("home", k.shape[1])
-    early, late = plan.own.halves
+    early, late = plan.own.early_and_late
     steps = [Step(early), *plan.steps, Step(late)]
     before, leaving = Step(), home
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .boundaries import Array
 from .needs import Demand, between_teams, direct_visits, ring_hops
-from .spans import Sight
+from .spans import EARLY_SHARE, Sight
 from .strategies import Rates, Route, Shape
 
 TILE = 128  # Kernels compute whole tiles of this many rows and columns.
@@ -93,7 +93,7 @@ class Model:
             clock.phase(0, self._all_to_all(size, traded[2 * backward], homeward=False))
             areas = [own, *(step.area for step in steps)]
             if backward and steps:
-                areas = [own / 2, *areas[1:], own / 2]
+                areas = [own * EARLY_SHARE, *areas[1:], own * (1 - EARLY_SHARE)]
             for phase, area in enumerate(areas):
                 coming = steps[phase : phase + 1]
                 leaving = steps[phase - 2 : phase - 1] if backward and phase >= 2 else []

@@ -15,6 +15,10 @@ import numpy as np
 from .boundaries import Array
 from .limits import MAX_TOKENS
 
+# A ring's backward computes this share of a rank's own block first, to hide the first keys, and
+# the rest last, to hide the last gradients, which have twice the bytes.
+EARLY_SHARE = 1 / 3
+
 
 class Window(NamedTuple):
     """How many tokens a query sees before and after itself, inside its document."""
@@ -95,9 +99,9 @@ class Spans:
         )
         return Spans(ended, begun, len(self.first))
 
-    def halves(self) -> tuple["Spans", "Spans"]:
-        """The same pairs, split between earlier and later rows into about equal work."""
-        early = np.cumsum(self.stop - self.first, dtype=np.int64) <= self.pairs // 2
+    def split(self, share: float) -> tuple["Spans", "Spans"]:
+        """The same pairs: in the earlier rows about `share` of them, and the rest in the later."""
+        early = np.cumsum(self.stop - self.first, dtype=np.int64) <= share * self.pairs
         edges = self.first, self.stop
         first, stop = (np.where(early, edge, np.int32(self.columns)) for edge in edges)
         late_first, late_stop = (np.where(early, np.int32(0), edge) for edge in edges)
@@ -144,6 +148,6 @@ class Block:
         return cls(queries, keys.astype(np.int32), queries.among(keys))
 
     @cached_property
-    def halves(self) -> tuple["Block", "Block"]:
-        early, late = (Block(self.queries, self.keys, spans) for spans in self.spans.halves())
+    def early_and_late(self) -> tuple["Block", "Block"]:
+        early, late = (Block(self.queries, self.keys, x) for x in self.spans.split(EARLY_SHARE))
         return early, late
