@@ -70,7 +70,8 @@ def launch_step(backend, size, v_size, dtype, device="cpu", step="later", tokens
     )
     out, dk, dv = (x.to(dtype if step == "only" else torch.float32) for x in (dout, k, v))
     lse, scoring = torch.zeros(1, 2, tokens, device=device), Scoring(0.1, **features)
-    backend.forward(q, k, v, block, scoring, out, lse, carry=step == "later")
+    state = lse if step == "only" else lse.double()
+    backend.forward(q, k, v, block, scoring, out, state, carry=step == "later")
     saved = Saved(dout, q, lse, backend.delta(dout, dout))
     backend.backward(saved, k, v, block, scoring, q.float(), dk, dv)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cases import LAYOUTS, Case, assert_accurate, make_layout
-from ring_flash_attn import Layout, attention, gather, merge, reference
+from cases import LAYOUTS, STRATEGIES, Case, assert_accurate, join, make_layout
+from ring_flash_attn import Layout, attention, gather, merge, reference, zigzag_ring_flash_attn_func
 from ring_flash_attn.op.call import Arguments, Sharding
 
 
@@ -89,7 +89,9 @@ def gather_badly(group, x, message):
         (torch.ones(2, 4), r"shape: \[tokens, 3\] on rank 0, but \[tokens, 4\] on rank 1"),
         (torch.ones(2, 3).half(), "dtype"),
         (torch.ones(2, 3).requires_grad_(), "requires_grad"),
-        (None, "x is a NoneType"),
+        (None, "x is None"),
+        (torch.ones(2, 3).to_sparse(), "x is nested or sparse"),
+        (torch.ones(2, 3, device="meta"), "x is on the meta device"),
     ],
 )
 def test_gather_refuses_on_every_rank(gloo, x, message):
@@ -113,6 +115,37 @@ def test_it_runs_in_inference_mode():
         q, k, v = (case.tensors()[name] for name in "qkv")
         out = attention(q, k, v, case.make_layout(), causal=True)
     assert_accurate(case, {"out": out})
+
+
+def test_a_layout_made_in_inference_mode_can_be_trained_with():
+    with torch.inference_mode():
+        layout = Layout.zigzag(5, 1)
+    v = torch.ones(5, 1, 8, requires_grad=True)
+    attention(v.detach(), v.detach(), v, layout).sum().backward()
+    torch.testing.assert_close(v.grad, v.detach())
+
+
+def test_forward_mode_is_refused():
+    x = torch.randn(4, 1, 8)
+    with pytest.raises(ValueError, match="q has a forward-mode tangent"):
+        torch.func.jvp(lambda q: attention(q, x, x, Layout.zigzag(4, 1)), (x,), (x,))
+
+
+def under_autocast(group, case):
+    """The backward runs inside autocast too, where autocast's type is not the inputs'."""
+    rank, layout, x = group.rank(), case.make_layout(), case.tensors()
+    q, k, v, dout = (layout.shard(x[n], rank).requires_grad_() for n in ("q", "k", "v", "dout"))
+    out = attention(q, k, v, layout, group=group, causal=True, strategy=case.strategy)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert zigzag_ring_flash_attn_func(q[None], k[None], v[None], group=group).dtype == q.dtype
+        grads = torch.autograd.grad(out, (q, k, v), dout)
+    return dict(zip(("out", "dq", "dk", "dv"), (out.detach(), *grads), strict=True))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_autocast_leaves_the_backward_and_16_bit_drop_in_calls_alone(gloo, strategy):
+    case = Case(lengths=(40,), world=2, dtype=torch.float16, strategy=strategy)
+    assert_accurate(case, join(case.make_layout(), gloo.run(2, under_autocast, case)))
 
 
 def test_a_second_derivative_is_refused():

@@ -52,8 +52,11 @@ def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0
 
 @pytest.fixture
 def card(monkeypatch):
-    def install(capability):
-        monkeypatch.setattr(backends._load("hopper"), "card", lambda _: Card(capability, 132, 0))
+    def install(capability, kib=99):
+        for name in ("hopper", "triton"):
+            monkeypatch.setattr(
+                backends._load(name), "card", lambda _: Card(capability, 1, kib * 1024)
+            )
 
     return install
 
@@ -79,6 +82,11 @@ def test_the_table_in_the_docs_is_true(card):
 def test_other_cards_get_the_portable_kernels(card, capability):
     card(capability)
     assert choose("auto") == "triton"
+
+
+def test_a_card_too_small_for_the_tiles_gets_plain_pytorch(card):
+    card((7, 5), kib=64)
+    assert choose("auto", dtype=FP16) == "torch"
 
 
 def test_auto_warns_once_if_a_back_end_does_not_load(card, monkeypatch):

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -56,6 +58,19 @@ def calls_without_waiting(group, case):
 def test_even_a_new_plan_never_waits_for_the_gpu(nccl, strategy):
     case = REALISTIC.but(world=2, lengths=(1024,), strategy=strategy)
     assert all(nccl.run(2, calls_without_waiting, case))
+
+
+def test_boundaries_refilled_behind_pytorchs_back_stop_the_program():
+    script = """
+import torch, ring_flash_attn
+boundaries = torch.tensor([0, 2, 8], device="cuda")
+ring_flash_attn.Layout.zigzag(boundaries, 1)
+boundaries.data[1] = 6
+ring_flash_attn.Layout.zigzag(boundaries, 1)
+torch.cuda.synchronize()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "cu_seqlens was refilled" in done.stdout + done.stderr
 
 
 def test_a_plan_may_be_used_from_another_stream():

@@ -29,7 +29,7 @@ def test_error_does_not_grow_with_the_ranks(target, strategy):
     alone = mean_errors(run(case, target.pool), exact)
     for world in (2, 4, 8):
         errors = mean_errors(run(case.but(world=world), target.pool), exact)
-        for name in ("out", "dq", "dk", "dv"):
+        for name in exact:
             assert errors[name] <= 1.1 * alone[name], (world, name)
 
 

@@ -21,8 +21,9 @@ def test_documents_may_be_empty_or_one_token_long(target, strategy):
     target.check(lengths=(0, 1, 0, 0, 19, 1, 1, 0), world=4, strategy=strategy)
 
 
-def test_an_empty_batch_gives_empty_results(target):
-    assert target.check(batch=0, world=2)["out"].shape[:2] == (0, 37)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_empty_batch_gives_empty_results(target, strategy):
+    assert target.check(batch=0, world=2, strategy=strategy)["out"].shape[:2] == (0, 37)
 
 
 @pytest.mark.parametrize("strides", STRIDES)

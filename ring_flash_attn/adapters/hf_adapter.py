@@ -122,6 +122,7 @@ def create_ring_flash_attention_forward(
             deterministic=deterministic,
             softcap=softcap or 0.0,
             sinks=kwargs.get("s_aux"),
+            keep_16_bits=True,
         )
         return attend(call)[0][None]
 

@@ -99,11 +99,7 @@ class Family(NamedTuple):
 
 
 def _boundaries(arguments: Arguments, given: Given, name: str) -> Tensor:
-    value = given[name]
-    if isinstance(value, Tensor) and value.is_meta:
-        arguments.complain(name, value, "it is on the meta device, so pass one that has values")
-        value = None
-    return snapshot(arguments.tensor(name, value))
+    return snapshot(arguments.tensor(name, given[name]))
 
 
 def _ends(arguments: Arguments, keys: Any) -> list[int]:

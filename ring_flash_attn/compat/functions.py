@@ -144,6 +144,7 @@ def _call(family: Family, arguments: Arguments, given: Given, group: Any) -> Cal
         dropout_p=given["dropout_p"],
         alibi_slopes=given["alibi_slopes"],
         deterministic=given["deterministic"],
+        keep_16_bits=True,  # FlashAttention takes no notice of autocast.
     )
 
 

@@ -41,9 +41,10 @@ def merge(top, total, old_lse):
     """Merge `total` = sum(exp(score - top)) with an earlier result.
 
     Returns the factors of the new, unnormalised output and of the old output, and the lse.
+    An fp64 `old_lse` keeps its precision, at the cost of two additions.
     """
-    both = tl.maximum(top, old_lse)
-    new, old = tl.exp(top - both), tl.exp(old_lse - both)
+    both = tl.maximum(top, old_lse.to(tl.float32))
+    new, old = tl.exp(top - both), tl.exp((old_lse - both).to(tl.float32))
     total = total * new + old
     norm = 1.0 / tl.where(total == 0.0, 1.0, total)
-    return new * norm, old * norm, both + tl.log(total)
+    return new * norm, old * norm, both.to(old_lse.dtype) + tl.log(total)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Card(NamedTuple):
 def card(device: torch.device) -> Card:
     if device.type != "cuda" or torch.version.hip:  # The interpreter, or no card of NVIDIA's.
         return Card((0, 0), 16, 64 * 1024)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     capability = found.major, found.minor
     return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 

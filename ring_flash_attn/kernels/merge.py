@@ -7,16 +7,17 @@ from .interface import wide
 
 
 def merge_rows(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Each `lse` has its `out`'s shape with a last dimension of 1. The result has the wide type.
+    """Each `lse` has its `out`'s shape with a last dimension of 1. The results are at least fp32.
 
     Rows that are empty on both sides give 0 and -inf, and no NaN in any gradient.
     """
     dtype = wide(torch.promote_types(out_a.dtype, out_b.dtype))
-    lse_a, lse_b = lse_a.to(dtype), lse_b.to(dtype)
+    lse_dtype = torch.promote_types(dtype, torch.promote_types(lse_a.dtype, lse_b.dtype))
+    lse_a, lse_b = lse_a.to(lse_dtype), lse_b.to(lse_dtype)
     top = torch.maximum(lse_a, lse_b).detach()  # The result does not depend on it.
     empty = top == -torch.inf
     top = top.masked_fill(empty, 0.0)
     weight_a, weight_b = (lse_a - top).exp(), (lse_b - top).exp()
     total = (weight_a + weight_b).masked_fill(empty, 1.0)
-    out = out_a * (weight_a / total) + out_b * (weight_b / total)
+    out = out_a * (weight_a / total).to(dtype) + out_b * (weight_b / total).to(dtype)
     return out, (top + total.log()).masked_fill(empty, -torch.inf)

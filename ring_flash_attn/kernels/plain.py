@@ -40,7 +40,7 @@ def forward(
             start = torch.full_like(lse[:, :, rows, None], -torch.inf)
             if scoring.sinks is not None:
                 start[:] = scoring.sinks[:, None, None]
-            state = torch.zeros_like(out[:, rows].transpose(1, 2), dtype=lse.dtype), start
+            state = torch.zeros_like(out[:, rows].transpose(1, 2), dtype=tiles.dtype), start
 
         queries = tiles.load(q, rows)
         for keys in columns:
@@ -163,5 +163,4 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     settings = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if settings.fp32_precision in ("tf32", "bf16") and a.device.type in ("cpu", "cuda"):
         return (a.double() @ b.double()).to(a.dtype)
-    with torch.autocast(a.device.type, enabled=False):
-        return a @ b
+    return a @ b

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backends import NAMES as BACKENDS
-from ..parallel.transport import group_name
+from ..parallel.transport import group_name, unusable
 from ..planning.limits import MAX_TOKENS, is_integer
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
@@ -73,16 +73,9 @@ class Arguments:
         self.error = self.error or f"{self._aliases.get(name, name)} is {shown}; {remedy}"
 
     def tensor(self, name: str, value: Any) -> Tensor:
-        if not isinstance(value, Tensor):
-            self.complain(name, value, "pass a dense tensor")
-        elif value.is_nested or value.layout != torch.strided:
-            self.error = self.error or f"{name} is nested or sparse; pass a dense tensor"
-        elif hasattr(value, "device_mesh"):
-            self.complain(name, value, "it is a DTensor, so pass its to_local()")
-        elif value.device.type == "meta":  # The op would be skipped, and return uninitialised data.
-            self.complain(name, value, "it is on the meta device, so give it storage")
-        else:
+        if (fault := unusable(value)) is None:
             return value
+        self.error = self.error or f"{name} {fault}"
         return torch.empty(0, 0, 0, device="cpu")
 
     def optional_tensor(self, name: str, value: Any) -> Tensor | None:
@@ -149,8 +142,11 @@ class Arguments:
         strategy: Any = "auto",
         backend: Any = "auto",
         check: Any = True,
+        keep_16_bits: bool = False,
     ) -> Call:
-        q, k, v = (_autocast(self.tensor(name, x)) for name, x in (("q", q), ("k", k), ("v", v)))
+        q, k, v = (self.tensor(name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+        if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
+            q, k, v = _autocast(q), _autocast(k), _autocast(v)
         sinks = self.optional_tensor("sinks", sinks)
         alibi_slopes = self.optional_tensor("alibi_slopes", alibi_slopes)
         if _needs_grad(alibi_slopes):

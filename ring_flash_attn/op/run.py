@@ -99,7 +99,8 @@ def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
         return found, {"the call": what, **fields}
 
     # Triton launches on the current device, whatever the tensors'.
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with on_device, torch.autocast(device.type, enabled=False):
         shard, kernels = agreed(ranks, call.check and not capturing(device), examine_all)
         ranks.connect(device)
         yield _Job(call, ranks, shard.rows, shard.plan(), kernels)
@@ -108,8 +109,7 @@ def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
 def _shared_seed(call: Call, ranks: Ranks) -> Tensor:
     if not call.dropout_p:
         return call.q.new_empty(0, dtype=torch.int64)
-    if call.seed_tensor is not None and call.seed_tensor.device == call.q.device:
-        return ranks.first_ranks(call.seed_tensor.reshape(1))
-    value = call.seed if call.seed_tensor is None else int(call.seed_tensor)
-    seed = call.q.new_full((1,), value, dtype=torch.int64)  # type: ignore[arg-type]
-    return seed if call.seed_tensor is None else ranks.first_ranks(seed)
+    if call.seed_tensor is None:
+        return call.q.new_full((1,), call.seed, dtype=torch.int64)  # type: ignore[arg-type]
+    seed = call.seed_tensor.to(call.q.device, non_blocking=call.q.is_cuda)
+    return ranks.first_ranks(seed.reshape(1))

@@ -57,8 +57,18 @@ class _Channel:
     def __init__(self, ranks: Ranks) -> None:
         store = dist.PrefixStore("ring_flash_attn", ranks.group.get_group_store())
         self._rank, self._size, timeout = ranks.rank, ranks.size, _timeout(ranks.group)
-        with _explaining_silence():
+        try:
             self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "the ranks could not connect over gloo to compare their arguments. Either a rank "
+                "did not make this call, or the machines cannot reach each other by their host "
+                f"names: set GLOO_SOCKET_IFNAME to the network interface, such as eth0 ({error})"
+            ) from error
+        # A store can outlive its group, and a successor would then dial this rank's old address.
+        self._max([0])
+        with contextlib.suppress(RuntimeError):  # Not every kind of store can delete.
+            store.delete_key(f"0/{self._rank}")
 
     def compare(self, report: dict[str, str]) -> list[dict[str, str]]:
         """Nothing if all ranks' reports are equal, else all of them."""

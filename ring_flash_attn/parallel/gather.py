@@ -12,7 +12,7 @@ from ..planning.layout import Layout, check_length
 from ..planning.plans import Rows, gathered_rows
 from . import rows
 from .agreement import Fields, agreed
-from .transport import Ranks
+from .transport import Ranks, unusable
 
 _orders: Cache[Rows] = Cache()
 
@@ -35,6 +35,8 @@ def gather(x: Tensor, layout: Layout, ranks: Ranks, dim: int, check: bool) -> Te
     def examine() -> tuple[None, Fields]:
         if not isinstance(layout, Layout):
             raise ValueError(f"layout is a {type(layout).__name__}; pass a Layout")
+        if fault := unusable(x):
+            raise ValueError(f"x {fault}")
         check_world(layout, ranks)
         check_length(x, "x", dim, layout._runs.counts[ranks.rank], f"rank {ranks.rank}")
         ranks.check_device(x.device, "x", point_to_point=False)

@@ -28,8 +28,9 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     merges = any(step.block and step.block.spans.pairs for step in plan.steps)
+    # Both are kept wider than their results, or each step would add a rounding.
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(q.dtype) if merges else q.dtype)
-    lse = q.new_empty((batch, heads, tokens), dtype=wide(q.dtype))
+    lse = q.new_empty((batch, heads, tokens), dtype=torch.float64 if merges else wide(q.dtype))
 
     keys = _Keys(k, v, plan)
     for phase, block in enumerate([plan.own, *(step.block for step in plan.steps)]):
@@ -39,7 +40,7 @@ def forward(
                 kernels.forward(q, *keys.held(phase), block, out, lse, carry=phase > 0)
             transfers.wait()
     del keys, transfers  # Frees the buffers before the result is allocated.
-    return out.to(q.dtype), lse
+    return out.to(q.dtype), lse.to(wide(q.dtype))
 
 
 def backward(

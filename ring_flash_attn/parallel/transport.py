@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
 _HEAD_START_CYCLES = 20_000  # About 10 microseconds.
@@ -28,6 +29,22 @@ class Transfers(NamedTuple):
     def wait(self) -> None:
         for work in self.works:
             work.wait()
+
+
+def unusable(x: object) -> str | None:
+    """What keeps `x` from being read and sent, and the remedy."""
+    if not isinstance(x, Tensor):
+        found = "None" if x is None else f"a {type(x).__name__}"
+        return f"is {found}; pass a dense tensor"
+    if x.is_nested or x.layout != torch.strided:
+        return "is nested or sparse; pass a dense tensor"
+    if hasattr(x, "device_mesh"):
+        return "is a DTensor; pass its to_local()"
+    if x.device.type == "meta":  # An op would be skipped, and return uninitialised memory.
+        return "is on the meta device; pass a tensor that has values"
+    if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
+        return "has a forward-mode tangent, which is not supported; use reverse mode"
+    return None
 
 
 def group_name(group: Any) -> str:
@@ -109,8 +126,9 @@ class Ranks:
         return self._collective(part, whole, "reduce_scatter_single", "reduce_scatter_tensor")
 
     def _collective(self, target: Tensor, source: Tensor, name: str, old_name: str) -> Transfers:
-        if self.size == 1 or not source.numel():
+        if self.size == 1:
             target.copy_(source)
+        if self.size == 1 or not source.numel():
             return Transfers()
         # PyTorch 2.13 deprecates the old names.
         collective = getattr(dist, name if hasattr(dist, name) else old_name)

@@ -15,16 +15,23 @@ Integers: TypeAlias = Sequence[int] | Array | torch.Tensor
 
 # Keyed by the tensor object: an address comes back with other contents once it is freed.
 _host_copies = WeakIdKeyDictionary()
+_STALE = (
+    "ring_flash_attn: cu_seqlens was refilled by a collective or a kernel, which PyTorch does not "
+    "track; pass a new tensor for each batch, such as cu_seqlens.clone()"
+)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU copy. A device tensor is read, which waits for the device, only when it has changed."""
     if tensor.device.type == "cpu" or tensor.is_inference():  # The latter counts no versions.
         return tensor.detach().to("cpu", copy=True)
-    version, copy = _host_copies.get(tensor, (None, None))
-    if version != tensor._version:
+    version, copy, witness = _host_copies.get(tensor, (None, None, None))
+    if version == tensor._version:
+        # Collectives and raw kernels write without counting a version. Only the device can tell.
+        torch._assert_async((tensor == witness).all(), _STALE)
+    else:
         copy = tensor.detach().cpu()
-        _host_copies[tensor] = tensor._version, copy
+        _host_copies[tensor] = tensor._version, copy, tensor.detach().clone()
     return copy.clone()
 
 

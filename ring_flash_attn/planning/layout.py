@@ -44,7 +44,9 @@ class Layout:
         self._digest = hashlib.blake2b(body.data, digest_size=8 * _DIGEST_WORDS).digest()
         # The form in which a layout enters the registered op, so that a new pack is new data and
         # not a new graph. The digest in front finds the cached plan without a pass over the rest.
-        self._code = torch.from_numpy(np.concatenate([np.frombuffer(self._digest, np.int64), body]))
+        code = np.concatenate([np.frombuffer(self._digest, np.int64), body])
+        with torch.inference_mode(False):  # Autograd may have to save it later.
+            self._code = torch.from_numpy(code)
 
     @classmethod
     def contiguous(

@@ -16,7 +16,8 @@ class Config(NamedTuple):
     stages: int
 
 
-# By kernel and padded head size. All fit the 99 KiB of sm_86, sm_89 and sm_120.
+LEAST_SHARED_MEMORY = 99 * 1024  # That of sm_86, sm_89 and sm_120.
+# By kernel and padded head size.
 _HALF = {
     "forward": {64: Config(128, 64, 4, 3), 128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
     "dq": {64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2)},
