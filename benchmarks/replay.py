@@ -55,15 +55,24 @@ def memory(entry: Entry, rank: int) -> dict[str, float]:
     return {"extra_mib": extra, "peak_mib": held + extra}
 
 
+def ask(
+    args: argparse.Namespace,
+    processes: dict[bool, Any],
+    workload: str,
+    name: str,
+    rank: int,
+    task: Callable[[Entry, int], Any],
+) -> Any:
+    """Run `task` in the contestant's process."""
+    entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
+    return processes[name == PEER].submit(task, entry, rank).result()
+
+
 def run(
     workload: str, args: argparse.Namespace, processes: dict[bool, Any]
 ) -> list[dict[str, Any]]:
-    work = WORKLOADS[workload]
+    work, remote = WORKLOADS[workload], partial(ask, args, processes, workload)
     names = [name for name in work.contestants if name != PEER or args.peer]
-
-    def remote(name: str, rank: int, task: Callable[[Entry, int], Any]) -> Any:
-        entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
-        return processes[name == PEER].submit(task, entry, rank).result()
 
     def slowest_rank(name: str) -> int:
         timing.progress(f"{workload}, {name}: finding the slowest rank")
@@ -74,9 +83,6 @@ def run(
     sample = partial(measure, timing.milliseconds)
     timers = {name: partial(remote, name, ranks[name], sample) for name in names}
     timings = timing.race(timers, args.rounds)
-    for number, name in enumerate(names if args.trace else ()):
-        trace = partial(timing.trace, args.trace / f"{workload}-{number}.json")
-        remote(name, ranks[name], partial(measure, trace))
     return [
         {
             "name": name,
@@ -126,6 +132,11 @@ def main() -> None:
                 line = "{name:34}{rank:4}{ms:9.2f}{spread:8.1%}{speed:7.2f}x{tflops:9.0f}"
                 line += "{tokens_per_second:14,.0f}{extra_mib:11.0f}{peak_mib:10.0f}"
                 print(line.format(**row), flush=True)
+        # Last, because launches stay slower once the profiler has run.
+        for workload, rows in results.items() if args.trace else ():
+            for number, row in enumerate(rows):
+                trace = partial(timing.trace, args.trace / f"{workload}-{number}.json")
+                ask(args, processes, workload, row["name"], row["rank"], partial(measure, trace))
     timing.save(args.json, results)
 
 
