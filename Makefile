@@ -3,6 +3,8 @@
 HAS_TORCH := $(if $(PYTHON),$(shell $(PYTHON) -c "import torch; print('yes')" 2>/dev/null))
 RUN := $(if $(HAS_TORCH),$(PYTHON),.venv/bin/python)
 READY := $(if $(HAS_TORCH),,.venv/ready)
+# Two files at a time. A given interpreter may lack pytest-xdist.
+WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
 
 .PHONY: demo test lint
 
@@ -11,7 +13,7 @@ demo: $(READY)
 		-m ring_flash_attn check
 
 test: $(READY)
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest $(WORKERS) $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

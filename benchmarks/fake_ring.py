@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-_POOL_SIZE = 2**27
+_PIECE = 2**26
 _nccl: Any = None
 
 
@@ -22,15 +22,19 @@ class Receive:
 
     def __init__(self, targets: Sequence[Tensor], keep_alive: object = None) -> None:
         self._alive = targets, keep_alive
-        _stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(_stream()):
-            for number, target in enumerate(targets):
-                for piece in target.view(-1).split(_POOL_SIZE // 2):
-                    _copy(piece, _pool(target.dtype)[number * 4096 :][: len(piece)])
-            self._done = _stream().record_event()
+        # Not `with torch.cuda.stream`, which takes more host time than all of a real post.
+        compute = torch.accelerator.current_stream()
+        _stream().wait_stream(compute)
+        torch.accelerator.set_stream(_stream())
+        for number, target in enumerate(targets):
+            flat = target.view(-1)
+            for piece in flat.split(_PIECE) if len(flat) > _PIECE else [flat]:
+                _copy(piece, _pool(flat.dtype).narrow(0, number * 4096, len(piece)))
+        self._done = _stream().record_event()
+        torch.accelerator.set_stream(compute)
 
     def wait(self) -> None:
-        self._done.wait()
+        torch.accelerator.current_stream().wait_event(self._done)
 
 
 def become(rank: int, world_size: int, through_nccl: bool = False) -> None:
@@ -48,6 +52,10 @@ def become(rank: int, world_size: int, through_nccl: bool = False) -> None:
     def collective(target: Tensor, source: Tensor, **_: object) -> Receive:
         return Receive([target], source)
 
+    def all_to_all(target: Tensor, source: Tensor, *_: object, **__: object) -> None:
+        Receive([target], source).wait()
+
+    vars(dist).update(all_to_all_single=all_to_all)
     collectives = "all_gather_single", "all_gather_into_tensor"
     collectives += "reduce_scatter_single", "reduce_scatter_tensor"  # type: ignore[assignment]
     vars(dist).update(dict.fromkeys(collectives, collective), batch_isend_irecv=point_to_point)
@@ -61,10 +69,10 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 
 @functools.cache
-def _stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _stream() -> torch.Stream:
+    return torch.Stream(torch.device("cuda", torch.cuda.current_device()))
 
 
 @functools.cache
 def _pool(dtype: torch.dtype) -> Tensor:
-    return torch.randn(_POOL_SIZE, dtype=dtype, device="cuda")
+    return torch.randn(2 * _PIECE, dtype=dtype, device="cuda")

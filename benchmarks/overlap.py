@@ -145,8 +145,7 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
     }
     found = {name: ms for name, (ms, _) in timing.race(timers, args.rounds).items()}
     kernels = np.median([run.seconds for run in runs[-args.rounds :]], axis=0)
-    uncovered = timing.largest(np.maximum(moved / rate - kernels, 0).sum(), world)
-    found["floor"] = found["compute"] + 1e3 * uncovered
+    found["floor"] = 1e3 * timing.largest(np.maximum(moved / rate, kernels).sum(), world)
     return {**found, "busy": 1e3 * seconds * args.ratio, "rate": rate}
 
 

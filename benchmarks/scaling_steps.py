@@ -139,6 +139,7 @@ def _without_transfers(who: Contestant) -> Iterator[None]:
 
     names = "all_gather_single all_gather_into_tensor reduce_scatter_single reduce_scatter_tensor"
     fakes: dict[str, Any] = dict.fromkeys(names.split(), collective)
+    fakes["all_to_all_single"] = collective
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             mock.patch.multiple(dist, create=True, batch_isend_irecv=point_to_point, **fakes)

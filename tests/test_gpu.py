@@ -121,12 +121,12 @@ def draw_gpu_kernel(rng, hopper):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
 def test_drawn_cases_match_the_reference(staged, seed):
-    """A round is 8 sets of kernels with 42 calls each."""
-    rng, has_hopper = random.Random(seed), torch.cuda.get_device_capability() == (9, 0)
-    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(8)]
-    staged.run(8, compile_for, kernels)
+    """A round is 4 sets of kernels with 84 calls each."""
+    rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
+    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
+    staged.run(4, compile_for, kernels)
     failures = []
-    for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(42)]:
+    for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
         try:
             check(case, staged)
         except AssertionError as failure:

@@ -137,9 +137,10 @@ def test_gathered_and_traded_rows_are_the_right_tokens(problem):
         )
         assert np.array_equal(gathered[plan.keys.index], plan.block.keys)
     for rank, plan in enumerate(all_plans(layout, window, "ulysses", 2 - world % 2)):
-        assert plan.team[plan.member].peer == rank
-        for peer, rows in plan.team:
-            assert np.array_equal(plan.ring.own.keys[rows.index], shards[peer])
+        team = shards[rank - plan.member :][: len(plan.counts)]
+        assert plan.counts == tuple(map(len, team))
+        assert np.array_equal(plan.ring.own.keys[plan.to_members.index], np.concatenate(team))
+        assert np.array_equal(np.concatenate(team)[plan.to_order.index], plan.ring.own.keys)
 
 
 @settings(max_examples=200)

@@ -23,6 +23,7 @@ from test_balanced import lognormal_pack
 # What a call of each method sends. A collective sends each peer one part.
 SENDS = {
     "post": lambda ranks, sends, receives: sum(message.tensor.nbytes for message in sends),
+    "all_to_all": lambda ranks, x, sent, _: x.nbytes - x[: sent[ranks.rank]].nbytes,
     "all_gather": lambda ranks, whole, part: (ranks.size - 1) * part.nbytes,
     "reduce_scatter": lambda ranks, part, whole: (ranks.size - 1) * part.nbytes,
 }

@@ -44,7 +44,7 @@ class Scoring:
         if self.slopes is None:
             return None
         documents = block.queries.document
-        index = upload(block.spans, "documents", self.slopes.device, lambda: documents)
+        index = upload(block.spans, "documents", self.slopes.device, lambda: [documents])[0]
         return self.slopes.transpose(1, 2).index_select(2, index).contiguous()
 
 
@@ -61,12 +61,10 @@ class Saved(NamedTuple):
         return Saved(self.dout[:, :, heads], self.q[:, :, heads], lse, delta)
 
 
-def global_indices(block: Block, device: torch.device) -> tuple[Tensor, Tensor]:
+def global_indices(block: Block, device: torch.device) -> tuple[Tensor, ...]:
     """Where the block's queries and keys lie in the pack, as int32."""
-    return (
-        upload(block.spans, "queries", device, lambda: block.queries.token.astype("int32")),
-        upload(block.spans, "keys", device, lambda: block.keys),
-    )
+    indices = block.queries.token, block.keys
+    return upload(block.spans, "indices", device, lambda: [x.astype("int32") for x in indices])
 
 
 class Backend(Protocol):

@@ -1,6 +1,6 @@
 """Device copies of a plan's arrays, made once and without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,14 +15,14 @@ class _Owner(Protocol):
     def derived(self) -> dict[object, Any]: ...
 
 
-class _Copy(NamedTuple):
-    tensor: torch.Tensor
-    stream: torch.cuda.Stream
-    done: torch.cuda.Event
+class _Copies(NamedTuple):
+    tensors: tuple[torch.Tensor, ...]
+    stream: Any = None
+    done: Any = None
 
 
 # A CUDA graph reads its tables by address for as long as it lives, which a plan may not.
-_captured: dict[int, torch.Tensor] = {}
+_captured: dict[int, _Copies] = {}
 
 
 def capturing(device: torch.device) -> bool:
@@ -30,35 +30,33 @@ def capturing(device: torch.device) -> bool:
 
 
 def upload(
-    owner: _Owner, name: object, device: torch.device, make: Callable[[], Array]
-) -> torch.Tensor:
-    """`make()` on the device, remembered under `name` for as long as `owner` lives."""
-    key = name, device
-    if key not in owner.derived:
-        owner.derived[key] = _send(make(), device)
-    if device.type != "cuda":
-        return owner.derived[key]
-
-    tensor, stream, done = owner.derived[key]
+    owner: _Owner, name: object, device: torch.device, make: Callable[[], Sequence[Array]]
+) -> tuple[torch.Tensor, ...]:
+    """The arrays of `make()` on the device, remembered under `name` as long as `owner` lives."""
+    if (copies := owner.derived.get((name, device))) is None:
+        copies = owner.derived[name, device] = _send(make(), device)
     if capturing(device):
-        _captured[id(tensor)] = tensor
-    elif (current := torch.cuda.current_stream(device)) != stream:
-        current.wait_event(done)
-        tensor.record_stream(current)
-    return tensor
+        _captured[id(copies)] = copies
+    elif copies.stream is not None:
+        if (current := torch.accelerator.current_stream(device.index)) != copies.stream:
+            current.wait_event(copies.done)
+            for tensor in copies.tensors:
+                tensor.record_stream(current)
+    return copies.tensors
 
 
-def _send(array: Array, device: torch.device) -> torch.Tensor | _Copy:
-    host = torch.from_numpy(np.ascontiguousarray(array))
+def _send(arrays: Sequence[Array], device: torch.device) -> _Copies:
+    hosts = [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
     if device.type != "cuda":
-        return host.to(device)
+        return _Copies(tuple(host.to(device) for host in hosts))
     if capturing(device):
         raise RuntimeError(
             "this call's plan is not on the GPU yet; run the same call once before capturing it"
         )
-    stream = torch.cuda.current_stream(device)
     # A copy from pageable memory would wait for the stream.
-    return _Copy(host.pin_memory().to(device, non_blocking=True), stream, stream.record_event())
+    tensors = tuple(host.pin_memory().to(device, non_blocking=True) for host in hosts)
+    stream = torch.accelerator.current_stream(device.index)
+    return _Copies(tensors, stream, stream.record_event())
 
 
 def tiling(spans: Spans, size: int) -> Tiling:
@@ -72,6 +70,5 @@ def work_table(
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
     """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch."""
     tiles = tiling(spans, size)
-    table = upload(spans, ("table", size), device, lambda: tiles.table)
-    edges = upload(spans, ("edges", size), device, lambda: tiles.edges)
+    table, edges = upload(spans, size, device, lambda: (tiles.table, tiles.edges))
     return table, edges, tiles.busy if skip_idle else len(tiles.table)

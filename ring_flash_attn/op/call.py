@@ -27,11 +27,11 @@ class Call(NamedTuple):
     sinks: Tensor | None
     alibi_slopes: Tensor | None
     seed_tensor: Tensor | None
-    seed: int | None
-    sharding: str  # Names the reader, in `examine.READERS`, of the next three fields.
     boundaries: Tensor | None
     key_boundaries: Tensor | None
     numbers: Sequence[int]
+    sharding: str  # Names the reader, in `examine.READERS`, of the three fields above.
+    seed: int | None
     group: str
     causal: bool
     window: Sequence[int]
@@ -154,17 +154,19 @@ class Arguments:
         if scale is not None:
             scale = self.number("scale", scale, -_LARGEST, _LARGEST, "pass a finite number or None")
         dropout_p = self.number("dropout_p", dropout_p, 0.0, 1.0, "pass at least 0 and less than 1")
+        seed_tensor, seed = self.seed(seed, q, dropout_p)
         return Call(
             q,
             k,
             v,
             sinks,
             alibi_slopes,
-            *self.seed(seed, q, dropout_p),
-            sharding.name,
+            seed_tensor,
             sharding.boundaries,
             sharding.key_boundaries,
             list(sharding.numbers),
+            sharding.name,
+            seed,
             group_name(group),
             self.flag("causal", causal),
             self.window(window),

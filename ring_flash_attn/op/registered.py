@@ -23,19 +23,19 @@ _TYPES = {
     str: "str",
 }
 _CALL = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Call.__annotations__.items())
-_TENSORS = [name for name, kind in Call.__annotations__.items() if "Tensor" in _TYPES[kind]]
+_TENSORS = _CALL.count("Tensor")  # They are a call's leading fields.
 # The ops read CPU tensors and talk to other hosts, which a replayed graph would skip.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, both differentiable."""
-    return _attention(*call)[:2]
+    return attend_with_seed(call)[:2]
 
 
 def attend_with_seed(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Also the dropout seed that the ranks shared: the `seed_tensor` for `attend_backward`."""
-    return _attention(*call)
+    return _attention(*call) if _watched(call.q) else _Unwatched.apply(*call[:4], call)
 
 
 def attend_backward(
@@ -43,7 +43,7 @@ def attend_backward(
 ) -> tuple[Tensor, ...]:
     """dq, dk and dv, whatever `requires_grad` says, for callers that run the backward by hand."""
     call = call._replace(needs_grad=[True, True, True, False])
-    return _attention_backward(out, lse, dout, dlse, *call)[:3]
+    return _gradients(call, out, lse, dout, dlse)[:3]
 
 
 def snapshot(boundaries: Tensor) -> Tensor:
@@ -98,21 +98,54 @@ def _(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *fields: Any)
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, call: Call, output: tuple[Tensor, Tensor, Tensor]) -> None:
     out, lse, seed = output
-    call = Call(*inputs)._replace(seed_tensor=seed)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(out, lse, *(getattr(call, name) for name in _TENSORS))
-    ctx.call = call._replace(**dict.fromkeys(_TENSORS))  # type: ignore[arg-type]
+    ctx.save_for_backward(out, lse, *call._replace(seed_tensor=seed)[:_TENSORS])
+    ctx.options = call[_TENSORS:]
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
+def _gradients(call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Any:
+    # With gradients on, only the op can refuse the second derivative that may follow.
+    if _watched(dout) or torch.is_grad_enabled():
+        return _attention_backward(out, lse, dout, dlse, *call)
+    return run.backward(call, out, lse, dout, dlse)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, inputs: int) -> Any:
     out, lse, *tensors = ctx.saved_tensors
-    call = ctx.call._replace(**dict(zip(_TENSORS, tensors, strict=True)))
+    call = Call(*tensors, *ctx.options)
     dout = torch.zeros_like(out) if dout is None else dout
-    grads = _attention_backward(out, lse, dout, dlse, *call)
+    grads = _gradients(call, out, lse, dout, dlse)
     wanted = [grad if needed else None for grad, needed in zip(grads, call.needs_grad, strict=True)]
-    return *wanted, *[None] * (len(call) - len(wanted))
+    return *wanted, *[None] * (inputs - len(wanted))
 
 
-_attention.register_autograd(_differentiate, setup_context=_save)
+_attention.register_autograd(
+    lambda ctx, dout, dlse, _: _differentiate(ctx, dout, dlse, len(Call._fields)),
+    setup_context=lambda ctx, inputs, output: _save(ctx, Call(*inputs), output),
+)
+
+
+def _watched(x: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode, a transform or a tensor subclass must see the op."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Unwatched(torch.autograd.Function):
+    """The same steps without the dispatcher, which costs more host time than a ring step."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = run.forward(inputs[-1])
+        _save(ctx, inputs[-1], output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
+        return _differentiate(ctx, dout, dlse, 5)

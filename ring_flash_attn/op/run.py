@@ -70,10 +70,12 @@ class _Job(NamedTuple):
     kernels: Kernels
 
     def tokens(self, x: Tensor) -> Tensor:
-        return self.kernels.backend.readable((x if x.dim() == 4 else x[None])[:, : self.rows])
+        x = x if x.dim() == 4 else x[None]
+        return self.kernels.backend.readable(x if x.shape[1] == self.rows else x[:, : self.rows])
 
     def per_row(self, x: Tensor) -> Tensor:
-        return (x if x.dim() == 3 else x[None])[:, :, : self.rows]
+        x = x if x.dim() == 3 else x[None]
+        return x if x.shape[2] == self.rows else x[:, :, : self.rows]
 
     def like_input(self, x: Tensor, dim: int = 1, fill: float = 0.0) -> Tensor:
         if padding := self.call.q.shape[-3] - self.rows:
@@ -98,9 +100,12 @@ def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
             check_like(name, x, lse_shape if name == "lse" else out_shape, device)
         return found, {"the call": what, **fields}
 
-    # Triton launches on the current device, whatever the tensors'.
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with on_device, torch.autocast(device.type, enabled=False):
+    with contextlib.ExitStack() as stack:
+        # Triton launches on the current device, whatever the tensors'.
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            stack.enter_context(torch.cuda.device(device))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         shard, kernels = agreed(ranks, call.check and not capturing(device), examine_all)
         ranks.connect(device)
         yield _Job(call, ranks, shard.rows, shard.plan(), kernels)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from ..kernels.interface import Kernels, Saved, wide
 from ..planning.plans import GatherPlan
 from . import rows
+from .profiling import profiled
 from .transport import Ranks, Transfers
 
 
@@ -76,7 +76,7 @@ def _gathered(
     groups = _head_groups(kv_heads, plan)
     ahead = start(groups[0])
     for number, some in enumerate(groups):
-        with record_function(f"ring_flash_attn allgather step {number}"):
+        with profiled("allgather step", number):
             whole, transfers = ahead
             transfers.wait()
             if number + 1 < len(groups):

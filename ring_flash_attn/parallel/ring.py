@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from ..kernels.interface import Kernels, Saved, wide
 from ..planning.plans import RingPlan, Step
 from . import rows
+from .profiling import profiled
 from .transport import Message, Ranks
 
 _KEYS_TAG, _SUMS_TAG = 1, 2
@@ -34,7 +34,7 @@ def forward(
 
     keys = _Keys(k, v, plan)
     for phase, block in enumerate([plan.own, *(step.block for step in plan.steps)]):
-        with _profiled("forward", phase):
+        with profiled("forward step", phase):
             transfers = ranks.post(*keys.messages(phase))
             if block:
                 kernels.forward(q, *keys.held(phase), block, out, lse, carry=phase > 0)
@@ -80,7 +80,7 @@ def _circulate(
     before, leaving = Step(), home
 
     for phase, step in enumerate(steps):
-        with _profiled("backward", phase):
+        with profiled("backward step", phase):
             sends, receives = keys.messages(phase)
             count = len(step.block.keys) if step.block else 0
             so_far = arrived = None
@@ -124,16 +124,26 @@ class _Buffers:
         self._k, self._v, self._dtype = k, v, dtype
         self._capacity = max([k.shape[1], *(len(s.block.keys) for s in plan.steps if s.block)])
         self._storage: dict[object, Tensor] = {}
+        self._pairs: dict[tuple[object, int], _Pair] = {}  # Views take host time too.
 
     def get(self, name: object, count: int) -> _Pair:
+        if (name, count) not in self._pairs:
+            self._pairs[name, count] = self._cut(name, count)
+        return self._pairs[name, count]
+
+    def _cut(self, name: object, count: int) -> _Pair:
         (batch, _, heads, k_size), v_size = self._k.shape, self._v.shape[3]
         if name not in self._storage:
             size = batch * self._capacity * heads * (k_size + v_size)
             self._storage[name] = self._k.new_empty(size, dtype=self._dtype)
-        vectors = batch * count * heads
-        flat = self._storage[name][: vectors * (k_size + v_size)]
-        k, v = flat.split([vectors * k_size, vectors * v_size])
-        return _Pair(flat, k.view(batch, count, heads, k_size), v.view(batch, count, heads, v_size))
+        storage, vectors = self._storage[name], batch * count * heads
+
+        def part(size: int, start: int) -> Tensor:
+            strides = count * heads * size, heads * size, size, 1
+            return storage.as_strided((batch, count, heads, size), strides, start)
+
+        flat = storage[: vectors * (k_size + v_size)]
+        return _Pair(flat, part(k_size, 0), part(v_size, vectors * k_size))
 
 
 class _Keys:
@@ -165,7 +175,3 @@ class _Keys:
     def _visitors(self, step: int) -> _Pair:
         block = self._steps[step].block
         return self._buffers.get(step % 2, len(block.keys) if block else 0)
-
-
-def _profiled(direction: str, phase: int) -> record_function:
-    return record_function(f"ring_flash_attn {direction} step {phase}")

@@ -8,7 +8,7 @@ from ..planning.plans import Rows
 
 def take(x: Tensor, rows: Rows, dim: int = 1) -> Tensor:
     if rows.as_slice is not None:
-        return x.narrow(dim, rows.as_slice.start, len(rows))
+        return x if len(rows) == x.shape[dim] else x.narrow(dim, rows.as_slice.start, len(rows))
     return x.index_select(dim, _index(rows, x))
 
 
@@ -27,4 +27,4 @@ def add(x: Tensor, rows: Rows, values: Tensor, dim: int = 1) -> None:
 
 
 def _index(rows: Rows, x: Tensor) -> Tensor:
-    return upload(rows, "index", x.device, lambda: rows.index)
+    return upload(rows, "index", x.device, lambda: [rows.index])[0]

@@ -135,6 +135,13 @@ class Ranks:
         work = collective(target, source, group=self.group, async_op=True)
         return _started([work], source, source.device)
 
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Rank r gets the next `sent[r]` rows of `x`, and sends `received[r]` in return."""
+        result = x.new_empty((sum(received), *x.shape[1:]))
+        if all(x.shape[1:]):
+            dist.all_to_all_single(result, x, received, sent, group=self.group)
+        return result
+
     def first_ranks(self, x: Tensor) -> Tensor:
         """The first rank's `x`, as a new tensor."""
         x = x.clone()

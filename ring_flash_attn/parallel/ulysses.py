@@ -1,25 +1,28 @@
-"""The "ulysses" strategy: a team of ranks trades tokens for heads, and a ring joins the teams."""
+"""The "ulysses" strategy: a team of ranks trades tokens for heads, and a ring joins the teams.
 
+Tensors of one type travel together, as [tokens, batch, all their columns for one member].
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from ..kernels.interface import Kernels, Saved
 from ..planning.plans import UlyssesPlan
 from . import ring, rows
-from .transport import Message, Ranks
+from .profiling import profiled
+from .transport import Ranks
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, plan: UlyssesPlan, ranks: Ranks, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    kernels = kernels.for_heads(_share(q.shape[2], plan, plan.member))
-    q, k, v = _to_heads([q, k, v], plan, ranks)
-    out, lse = ring.forward(q, k, v, plan.ring, ranks.every(len(plan.team)), kernels)
-    out, lse = _to_tokens([out, lse.mT], plan, ranks)
-    return out, lse.mT.contiguous()
+    team, kernels = _Team(plan, ranks), _for_member(kernels, q, plan)
+    q, k, v = team.to_heads(q, k, v)
+    out, lse = ring.forward(q, k, v, plan.ring, ranks.every(team.size), kernels)
+    return team.to_tokens(out)[0], team.to_tokens(lse.mT)[0].mT.contiguous()
 
 
 def backward(
@@ -31,54 +34,59 @@ def backward(
     kernels: Kernels,
     key_grads: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = kernels.for_heads(_share(saved.q.shape[2], plan, plan.member))
-    dout, q, lse, delta, all_k, all_v = _to_heads(
-        [saved.dout, saved.q, saved.lse.mT, saved.delta.mT, k, v], plan, ranks
-    )
-    saved = Saved(dout, q, lse.mT.contiguous(), delta.mT.contiguous())
-    across = ranks.every(len(plan.team))
-    grads = ring.backward(saved, all_k, all_v, plan.ring, across, kernels, key_grads)
-    dq, *rest = _to_tokens(grads if key_grads else grads[:1], plan, ranks)
+    team, kernels = _Team(plan, ranks), _for_member(kernels, saved.q, plan)
+    dout, q, *keys = team.to_heads(saved.dout, saved.q, k, v)
+    lse, delta = (x.mT.contiguous() for x in team.to_heads(saved.lse.mT, saved.delta.mT))
+    saved, across = Saved(dout, q, lse, delta), ranks.every(team.size)
+    grads = ring.backward(saved, keys[0], keys[1], plan.ring, across, kernels, key_grads)
+    del saved, dout, q, keys  # Frees them before the results are allocated.
+    dq, *rest = team.to_tokens(*(grads if key_grads else grads[:1]))
     dk, dv = rest or (k.new_empty(k.shape), v.new_empty(v.shape))
     return dq, dk, dv
 
 
-def _share(heads: int, plan: UlyssesPlan, member: int) -> slice:
-    each = heads // len(plan.team)
-    return slice(member * each, (member + 1) * each)
+def _for_member(kernels: Kernels, q: Tensor, plan: UlyssesPlan) -> Kernels:
+    each = q.shape[2] // len(plan.counts)
+    return kernels.for_heads(slice(plan.member * each, (plan.member + 1) * each))
 
 
-def _to_heads(tensors: Sequence[Tensor], plan: UlyssesPlan, ranks: Ranks) -> list[Tensor]:
-    """From this rank's tokens with all heads, to the team's tokens with this rank's heads."""
-    members, results = range(len(plan.team)), []
-    parts = [[x[:, :, _share(x.shape[2], plan, m)] for m in members] for x in tensors]
-    for received in _all_to_all(parts, [len(own.rows) for own in plan.team], plan, ranks):
-        batch, _, *rest = received[0].shape
-        results.append(received[0].new_empty((batch, len(plan.ring.own.keys), *rest)))
-        for own, part in zip(plan.team, received, strict=True):
-            rows.put(results[-1], own.rows, part)
-    return results
+class _Team:
+    """The two trades. Tensors are [batch, tokens, heads, ...]."""
 
+    def __init__(self, plan: UlyssesPlan, ranks: Ranks) -> None:
+        self.plan, self.ranks, self.size = plan, ranks, len(plan.counts)
+        self.tokens = plan.counts[plan.member]
 
-def _to_tokens(tensors: Sequence[Tensor], plan: UlyssesPlan, ranks: Ranks) -> list[Tensor]:
-    """The inverse of `_to_heads`."""
-    parts = [[rows.take(x, own.rows) for own in plan.team] for x in tensors]
-    counts = [len(plan.team[plan.member].rows)] * len(plan.team)
-    return [torch.cat(received, 2) for received in _all_to_all(parts, counts, plan, ranks)]
+    def to_heads(self, *tensors: Tensor) -> list[Tensor]:
+        """From this rank's tokens with all heads, to the team's tokens with this rank's heads."""
+        shapes = [(x.shape[2] // self.size, *x.shape[3:]) for x in tensors]
+        by_member = [
+            x.reshape(len(x), self.tokens, self.size, math.prod(shape)).transpose(0, 2)
+            for x, shape in zip(tensors, shapes, strict=True)
+        ]
+        mine, theirs = [self.tokens] * self.size, self.plan.counts
+        wire = self._trade(torch.cat(by_member, 3).flatten(0, 1), mine, theirs)
+        wire = rows.take(wire, self.plan.to_order, dim=0).transpose(0, 1)
+        parts = wire.split([x.shape[3] for x in by_member], 2)
+        return [x.unflatten(2, shape) for x, shape in zip(parts, shapes, strict=True)]
 
+    def to_tokens(self, *tensors: Tensor) -> list[Tensor]:
+        """The inverse, into contiguous tensors."""
+        flat, batch = [x.flatten(2).transpose(0, 1) for x in tensors], len(tensors[0])
+        wire = rows.take(torch.cat(flat, 2) if flat[1:] else flat[0], self.plan.to_members, dim=0)
+        wire = self._trade(wire, self.plan.counts, [self.tokens] * self.size)
+        wire = wire.unflatten(0, (self.size, self.tokens)).transpose(0, 2)
+        results = [
+            x.new_empty((batch, self.tokens, self.size * x.shape[2], *x.shape[3:])) for x in tensors
+        ]
+        for result, part in zip(results, wire.split([x.shape[2] for x in flat], 3), strict=True):
+            result.view(part.shape).copy_(part)
+        return results
 
-def _all_to_all(
-    parts: list[list[Tensor]], counts: list[int], plan: UlyssesPlan, ranks: Ranks
-) -> list[list[Tensor]]:
-    """Send `parts[i][m]` to member m, who sends `counts[m]` tokens of tensor i in return."""
-    sends, receives, results = [], [], []
-    for tag, outgoing in enumerate(parts):
-        results.append(list(outgoing))
-        for member, (own, x) in enumerate(zip(plan.team, outgoing, strict=True)):
-            if member != plan.member:
-                results[tag][member] = x.new_empty((len(x), counts[member], *x.shape[2:]))
-                sends.append(Message(x.contiguous(), own.peer, tag))
-                receives.append(Message(results[tag][member], own.peer, tag))
-    with record_function("ring_flash_attn all-to-all"):
-        ranks.post(sends, receives).wait()
-    return results
+    def _trade(self, wire: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """An all-to-all of the whole group, in which only team-mates exchange any rows."""
+        before = self.ranks.rank - self.plan.member
+        after = self.ranks.size - before - self.size
+        sent, received = ([0] * before + [*x] + [0] * after for x in (sent, received))
+        with profiled("all-to-all"):
+            return self.ranks.all_to_all(wire.contiguous(), sent, received)

@@ -73,8 +73,10 @@ class GatherPlan(NamedTuple):
 class UlyssesPlan(NamedTuple):
     """For "ulysses": a team trades tokens for heads, then a ring runs between the teams."""
 
-    team: tuple[Own, ...]  # Each member, and where its tokens lie among the team's.
+    counts: tuple[int, ...]  # Of each member's tokens.
     member: int
+    to_order: Rows  # Takes the team's tokens from member after member into global order,
+    to_members: Rows  # and this takes them back.
     ring: RingPlan
 
 
@@ -162,8 +164,9 @@ def _ulysses(demand: Demand, rank: int, size: int) -> UlyssesPlan:
     runs, needs, (team, member) = demand.runs, between_teams(demand.needs, size), divmod(rank, size)
     ring = _ring(demand, needs, lambda team: runs.joint_indices(team * size, size), team)
     tokens = ring.own.queries.token
-    members = tuple(
-        Own(peer, Rows(count_below(tokens, runs.indices(peer)).astype(np.int64)))
-        for peer in range(team * size, (team + 1) * size)
-    )
-    return UlyssesPlan(members, member, ring)
+    places = [
+        count_below(tokens, runs.indices(peer)) for peer in range(team * size, (team + 1) * size)
+    ]
+    to_members, to_order = np.concatenate(places, dtype=np.int64), np.empty(len(tokens), np.int64)
+    to_order[to_members] = np.arange(len(tokens))
+    return UlyssesPlan(tuple(map(len, places)), member, Rows(to_order), Rows(to_members), ring)

@@ -27,12 +27,17 @@ def padded(size: int) -> int:
     return max(64, 1 << (size - 1).bit_length())
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`describe` meets Triton's conditions already, and checking them is half of a launch."""
+
+
 def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """For tiles of one head, addressed as (batch row, head, token, column)."""
     x, (by_batch, by_token, by_head) = readable_with_strides(x)
     batch, tokens, heads, size = x.shape
     shape, strides = [batch, heads, tokens, size], [by_batch, by_head, by_token, 1]
-    return TensorDescriptor(x, shape, strides, [1, 1, rows, columns], _DESCRIBED[x.element_size()])
+    return _Descriptor(x, shape, strides, [1, 1, rows, columns], _DESCRIBED[x.element_size()])
 
 
 @gluon.constexpr_function
