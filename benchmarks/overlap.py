@@ -162,7 +162,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     add = parser.add_argument
     add("--ranks", type=int, default=8)
-    add("--tokens", type=int, default=768, help="on each rank")
+    add("--tokens", type=int, default=2048, help="on each rank")
     add("--strategy", choices=["ring", "direct"], default="ring")
     add("--ratio", type=float, default=1.0, help="time of the transfers over that of the kernels")
     add("--rounds", type=int, default=5)

@@ -37,6 +37,7 @@ def shard_batch(
     layout: str | Callable[[Tensor, int], Layout] = "zigzag",
     device: torch.device | str | None = None,
     check: bool = True,
+    **collated: Any,
 ) -> "ShardedBatch":
     """This rank's part of a batch for next-token prediction.
 
@@ -53,6 +54,7 @@ def shard_batch(
         layout: The name of a `Layout` method, or a function of `(cu_seqlens, world_size)`.
         device: Where the result goes. By default that of `input_ids`.
         check: Compare the batch between the ranks, and later the arguments of its methods.
+        collated: What transformers' collators add. `cu_seq_lens_q` stands for `cu_seqlens`.
 
     Raises:
         ValueError: On every rank, if any rank's input is bad or the ranks' batches differ.
@@ -60,7 +62,8 @@ def shard_batch(
     ranks = Ranks.named(group_name(group))
 
     def examine() -> tuple[tuple[_Pack, Layout], Fields]:
-        pack = _pack(input_ids, labels, position_ids, cu_seqlens, attention_mask, ranks.size)
+        edges = _collated_edges(collated, cu_seqlens, position_ids)
+        pack = _pack(input_ids, labels, position_ids, edges, attention_mask, ranks.size)
         cut = _cut(layout, pack.boundaries, ranks)
         return (pack, cut), {
             "the call": "shard_batch",
@@ -156,7 +159,11 @@ class ShardedBatch:
             )
         if not _is_count(count):
             raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
-        return None, {"the call": method}
+        if isinstance(count, Tensor):
+            return None, {"the call": method, "num_targets": "a tensor"}
+        if self.num_targets and not count:
+            raise ValueError("num_targets is 0, but this batch has targets; count them too")
+        return None, {"the call": method, "num_targets": float(count)}
 
 
 def keep_attention() -> Any:
@@ -231,6 +238,23 @@ def _pack(
         torch.cat([boundaries, len(place) + 1 + torch.arange(fill, device="cpu")]),
         real,
     )
+
+
+def _collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any) -> Any:
+    """The boundaries under any of their names. Other keys pass only if they add nothing."""
+    given = [collated.get("cu_seq_lens_q"), collated.get("cu_seq_lens_k"), cu_seqlens]
+    edges = [read_boundaries(x) for x in given if x is not None]
+    if not all(np.array_equal(x, edges[0]) for x in edges):
+        raise ValueError("cu_seqlens, cu_seq_lens_q and cu_seq_lens_k differ; pass one of them")
+    for name, value in collated.items():
+        redundant = (
+            name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+            or (name == "seq_idx" and (edges or position_ids is not None))
+            or (name == "token_type_ids" and isinstance(value, Tensor) and not value.any())
+        )
+        if not redundant:
+            raise ValueError(f"{name} is {_describe(value)}, which cannot be sharded; leave it out")
+    return edges[0] if edges else None
 
 
 def _cut(how: Any, boundaries: Tensor, ranks: Ranks) -> Layout:

@@ -137,7 +137,7 @@ def _serve(rank, size, pipe, device, backend, timeout, folder):
 def _stage_messages_on_the_host():
     """Lets gloo carry GPU tensors. On a shared card that is far quicker than NCCL, whose kernels
     spin through their time slices."""
-    post = Ranks.post
+    post, all_to_all = Ranks.post, Ranks.all_to_all
 
     def staged(self, sends, receives):
         out, back = ([m._replace(tensor=m.tensor.cpu()) for m in x] for x in (sends, receives))
@@ -150,6 +150,7 @@ def _stage_messages_on_the_host():
 
         return Transfers([types.SimpleNamespace(wait=wait)])
 
+    Ranks.all_to_all = lambda self, x, *rest: all_to_all(self, x.cpu(), *rest).to(x.device)
     Ranks.post, Ranks.check_device = staged, lambda *_, **__: None
 
 

@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from cases import LAYOUTS, STRATEGIES, Case, assert_accurate, join, make_layout
 from ring_flash_attn import Layout, attention, gather, merge, reference, zigzag_ring_flash_attn_func
@@ -123,6 +125,26 @@ def test_a_layout_made_in_inference_mode_can_be_trained_with():
     v = torch.ones(5, 1, 8, requires_grad=True)
     attention(v.detach(), v.detach(), v, layout).sum().backward()
     torch.testing.assert_close(v.grad, v.detach())
+
+
+def test_tracers_and_batched_gradients_see_the_op():
+    layout, x = Layout.zigzag(4, 1), torch.randn(4, 1, 8, requires_grad=True)
+
+    def attend(x):
+        return attention(x, x, x, layout)
+
+    for pre_dispatch in (False, True):
+        assert "ring_flash_attn.attention" in make_fx(attend, pre_dispatch=pre_dispatch)(x).code
+    with pytest.raises(RuntimeError):  # It cannot hold the op, and must not freeze the result.
+        torch.jit.trace(attend, x)
+    jacobians = (torch.autograd.functional.jacobian(attend, x, vectorize=v) for v in (False, True))
+    torch.testing.assert_close(*jacobians)
+
+
+def test_a_numpy_scale_compiles():
+    layout, x, scale = Layout.zigzag(4, 1), torch.randn(4, 1, 8), 1 / np.sqrt(2)
+    compiled = torch.compile(lambda: attention(x, x, x, layout, scale=scale), backend="eager")
+    torch.testing.assert_close(compiled(), attention(x, x, x, layout, scale=float(scale)))
 
 
 def test_forward_mode_is_refused():

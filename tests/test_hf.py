@@ -196,3 +196,26 @@ def _other_group(group):
 
 def test_a_batch_that_was_split_over_another_group_is_refused(gloo):
     assert all("over ranks [0, 1]" in error for error in gloo.run(2, _other_group))
+
+
+def test_a_model_whose_attention_was_changed_afterwards_refuses_a_shard():
+    model, batch = parallelize(build()), shard_batch(DOCUMENTS[0][None])
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="attention was then set to 'sdpa'"):
+        model(**batch.inputs)
+
+
+def test_two_models_in_one_module_are_parallelized_one_by_one():
+    with pytest.raises(ValueError, match="several transformers models; call parallelize on each"):
+        parallelize(torch.nn.ModuleDict({"policy": build(), "reference": build()}))
+
+
+def test_shard_batch_takes_all_that_the_flattening_collator_makes():
+    collator = transformers.DataCollatorWithFlattening(
+        return_position_ids=False, return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    data = collator([{"input_ids": document.tolist()} for document in DOCUMENTS])
+    batch = shard_batch(**data, token_type_ids=torch.zeros_like(data["input_ids"]))
+    assert batch.layout.cu_seqlens.tolist() == [0, 23, 24, 33, 37]
+    with pytest.raises(ValueError, match=r"token_type_ids is .* leave it out"):
+        shard_batch(**data, token_type_ids=torch.ones_like(data["input_ids"]))

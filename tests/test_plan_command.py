@@ -165,3 +165,13 @@ def test_an_unclear_file_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "lengths").write_text(text)
     with pytest.raises(ValueError, match=message):
         plan_lengths.read(tmp_path / "lengths")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[[1, 100], [2, 200]]", "lists within a list"), ("[0, 1024, 4096]", "running totals")],
+)
+def test_a_list_of_something_else_is_refused(tmp_path, text, message):
+    (path := tmp_path / "lengths.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        plan_lengths.read(path)

@@ -23,7 +23,10 @@ from test_balanced import lognormal_pack
 # What a call of each method sends. A collective sends each peer one part.
 SENDS = {
     "post": lambda ranks, sends, receives: sum(message.tensor.nbytes for message in sends),
-    "all_to_all": lambda ranks, x, sent, _: x.nbytes - x[: sent[ranks.rank]].nbytes,
+    # One within part of the group goes through `post`.
+    "all_to_all": lambda ranks, x, sent, *_: (
+        x.nbytes - x[: sent[ranks.rank]].nbytes if len(sent) == ranks.size else 0
+    ),
     "all_gather": lambda ranks, whole, part: (ranks.size - 1) * part.nbytes,
     "reduce_scatter": lambda ranks, part, whole: (ranks.size - 1) * part.nbytes,
 }

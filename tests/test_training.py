@@ -252,3 +252,16 @@ def _complaint(group, changes, loss_changes):
 def test_bad_input_on_one_rank_is_an_error_on_all(gloo, changes, loss_changes, message):
     for error in gloo.run(2, _complaint, changes, loss_changes):
         assert message in error
+
+
+def _loss_with_counts(group, counts, message):
+    batch = shard_batch(documents_of(8)[0][None], group=group)
+    with pytest.raises(ValueError, match=message):
+        batch.loss(torch.zeros(1, 4, VOCABULARY), counts[group.rank()])
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"), [((10, 11), "disagree on num_targets"), ((0, 0), "num_targets is 0")]
+)
+def test_a_wrong_count_of_targets_is_refused(gloo, counts, message):
+    gloo.run(2, _loss_with_counts, counts, message)

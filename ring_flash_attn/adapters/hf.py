@@ -45,6 +45,11 @@ def parallelize(
             the model raises if the part shows only then.
     """
     models = _models(model)
+    if len(_models(models[0])) < len(models):
+        raise ValueError(
+            f"model is a {type(model).__name__} that holds several transformers models; "
+            "call parallelize on each"
+        )
     check_model(models[0])
     ranks, arguments = Ranks.named(group_name(group)), Arguments()
     entry = _Entry(
@@ -108,7 +113,12 @@ class _Entry:
     def __deepcopy__(self, _: Any) -> "_Entry":
         return self  # A process group cannot be copied, and a copy of the model shares it.
 
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (implementation := model.config._attn_implementation) != _NAME:
+            raise ValueError(
+                f"{type(model).__name__} is parallelized, but its attention was then set to "
+                f"{implementation!r}, which sees only this rank's shard; parallelize it again"
+            )
         if _NAME in kwargs:  # An outer model has been here.
             return None
         split = kwargs.get("attention_mask")

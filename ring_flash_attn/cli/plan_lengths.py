@@ -40,12 +40,17 @@ def read(path: Path) -> list[int]:
     if lines and "cu_seqlens" in lines[0][1] and not re.search("[,;\t].*[a-z]", lines[0][1]):
         raise ValueError(f"{path} holds running totals; save their differences, the lengths")
     if lines and lines[0][1].startswith("[") and lines[-1][1].endswith("]"):  # JSON or Python.
+        if sum(line.count("[") for _, line in lines) > 1:
+            raise ValueError(f"{path} holds lists within a list; save one flat list of lengths")
         items = [(where, word) for where, line in lines for word in re.findall(r'[^][\s,"]+', line)]
     else:
         items = _table(lines) or _plain(lines)
     if not items:
         raise ValueError(f"{path} holds no lengths; write one on each line")
-    return _expand(items)
+    lengths = _expand(items)
+    if len(lengths) > 2 and lengths[0] == 0 and lengths == sorted(lengths):
+        raise ValueError(f"{path} rises from 0, like running totals; save the lengths, without 0")
+    return lengths
 
 
 def _decode(path: Path) -> str:

@@ -89,7 +89,10 @@ class Arguments:
 
     def number(self, name: str, value: Any, low: float, high: float, remedy: str) -> float:
         """A float in [low, high)."""
-        if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+        scalar = (
+            isinstance(value, np.ndarray) and value.ndim == 0
+        )  # As torch.compile shows NumPy's.
+        if scalar or (isinstance(value, int | float | np.number) and not isinstance(value, bool)):
             if low <= float(value) < high:
                 return float(value)
         self.complain(name, value, remedy)

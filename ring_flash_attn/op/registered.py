@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..kernels.interface import wide
 from ..planning.boundaries import to_host
@@ -128,12 +129,14 @@ _attention.register_autograd(
 
 
 def _watched(x: Tensor) -> bool:
-    """Whether a compiler, a dispatch mode, a transform or a tensor subclass must see the op."""
+    """Whether a tracer, a dispatch mode, a transform or a tensor subclass must see the op."""
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
-        or torch._C._len_torch_dispatch_stack() > 0
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(x)
     )
 
 

@@ -135,10 +135,18 @@ class Ranks:
         work = collective(target, source, group=self.group, async_op=True)
         return _started([work], source, source.device)
 
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Rank r gets the next `sent[r]` rows of `x`, and sends `received[r]` in return."""
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int], first: int) -> Tensor:
+        """Rank `first + n` gets the next `sent[n]` rows of `x`, and returns `received[n]` rows."""
         result = x.new_empty((sum(received), *x.shape[1:]))
-        if all(x.shape[1:]):
+        if len(sent) < self.size:
+            # Not the collective, for which NCCL talks to every rank, even about no rows.
+            sends, receives = (
+                [Message(part, first + n) for n, part in enumerate(whole.split(counts))]
+                for whole, counts in ((x, sent), (result, received))
+            )
+            receives.pop(self.rank - first).tensor.copy_(sends.pop(self.rank - first).tensor)
+            self.post(sends, receives).wait()
+        elif all(x.shape[1:]):
             dist.all_to_all_single(result, x, received, sent, group=self.group)
         return result
 

@@ -22,7 +22,8 @@ def forward(
     team, kernels = _Team(plan, ranks), _for_member(kernels, q, plan)
     q, k, v = team.to_heads(q, k, v)
     out, lse = ring.forward(q, k, v, plan.ring, ranks.every(team.size), kernels)
-    return team.to_tokens(out)[0], team.to_tokens(lse.mT)[0].mT.contiguous()
+    (out,), (lse,) = team.to_tokens(out), team.to_tokens(lse.mT)
+    return out, lse.mT.clone(memory_format=torch.contiguous_format)
 
 
 def backward(
@@ -84,9 +85,6 @@ class _Team:
         return results
 
     def _trade(self, wire: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """An all-to-all of the whole group, in which only team-mates exchange any rows."""
-        before = self.ranks.rank - self.plan.member
-        after = self.ranks.size - before - self.size
-        sent, received = ([0] * before + [*x] + [0] * after for x in (sent, received))
         with profiled("all-to-all"):
-            return self.ranks.all_to_all(wire.contiguous(), sent, received)
+            first = self.ranks.rank - self.plan.member
+            return self.ranks.all_to_all(wire.contiguous(), [*sent], [*received], first)
