@@ -72,7 +72,7 @@ def launch_step(backend, size, v_size, dtype, device="cpu", step="later", tokens
     lse, scoring = torch.zeros(1, 2, tokens, device=device), Scoring(0.1, **features)
     state = lse if step == "only" else lse.double()
     backend.forward(q, k, v, block, scoring, out, state, carry=step == "later")
-    saved = Saved(dout, q, lse, backend.delta(dout, dout))
+    saved = Saved(dout, q, lse, backend.delta(out if scoring.dropout_p else dout, dout))
     backend.backward(saved, k, v, block, scoring, q.float(), dk, dv)
 
 

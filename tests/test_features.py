@@ -123,3 +123,15 @@ def test_a_seed_may_be_an_int_or_a_tensor():
         x["q"], x["k"], x["v"], case.make_layout(), **case.options(x) | {"seed": seed}
     )
     assert torch.equal(again, out)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_dropout_leaves_no_gradient_in_rows_of_one_key(target, strategy):
+    """Such a row's output is v / (1 - p). Rounding that would show in dq and dk, which are 0."""
+    need(target, "dropout")
+    dtype = torch.bfloat16 if target.case.dtype == torch.float32 else target.case.dtype
+    results = target.check(
+        world=2, window=(0, 0), dropout_p=0.25, scale=1.0, dtype=dtype, strategy=strategy
+    )
+    assert results["out"].dtype == dtype
+    assert max(results[name].abs().max() for name in ("dq", "dk")) < 1e-4

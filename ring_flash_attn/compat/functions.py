@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..op.call import Arguments, Call
-from ..op.registered import attend, attend_backward, attend_with_seed
+from ..op.registered import attend, attend_backward, attend_for_backward
 from .families import Family, Given
 
 Function = Callable[..., Any]
@@ -104,9 +104,10 @@ def autograd_class(family: Family) -> Any:
         call = _call(family, arguments, given, given["group"])
         # Gradients are switched off in here, but the ranks must still agree on who will need them.
         needs_grad = [isinstance(given[x], Tensor) and given[x].requires_grad for x in "qkv"]
-        out, lse, seed = attend_with_seed(call._replace(needs_grad=[*needs_grad, False]))
+        out, lse, seed = attend_for_backward(call._replace(needs_grad=[*needs_grad, False]))
         ctx.save_for_backward(call.q, call.k, call.v, out, lse, call.alibi_slopes, seed)
         ctx.call = call._replace(q=None, k=None, v=None)  # type: ignore[arg-type]
+        out = out.to(call.q.dtype)
         return (out, lse, None) if with_lse else out
 
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None, *_: None) -> Any:

@@ -19,6 +19,15 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:
+    """The type of the output that the backward gets.
+
+    Where one key has all the weight, `out . dout` must cancel `v . dout`. That is exact while `out`
+    is `v`, but not once dropout has scaled it and it has been rounded.
+    """
+    return wide(dtype) if dropout_p else dtype
+
+
 @dataclass(frozen=True)
 class Scoring:
     """How products become weights, besides the mask."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ..kernels.interface import wide
+from ..kernels.interface import out_dtype, wide
 from ..planning.boundaries import to_host
 from . import run
 from .call import Call
@@ -31,11 +31,12 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, both differentiable."""
-    return attend_with_seed(call)[:2]
+    out, lse, _ = attend_for_backward(call)
+    return out.to(call.q.dtype), lse
 
 
-def attend_with_seed(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Also the dropout seed that the ranks shared: the `seed_tensor` for `attend_backward`."""
+def attend_for_backward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """What `attend_backward` needs: `out`, perhaps unrounded, `lse`, and the `seed_tensor`."""
     return _attention(*call) if _watched(call.q) else _Unwatched.apply(*call[:4], call)
 
 
@@ -77,7 +78,8 @@ def _(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = Call(*fields)
     out, lse = run.result_shapes(call.q, call.v)
     seed = call.q.new_empty(1 if call.dropout_p else 0, dtype=torch.int64)
-    return call.q.new_empty(out), call.q.new_empty(lse, dtype=wide(call.q.dtype)), seed
+    dtype = out_dtype(call.q.dtype, call.dropout_p)
+    return call.q.new_empty(out, dtype=dtype), call.q.new_empty(lse, dtype=wide(dtype)), seed
 
 
 @torch.library.custom_op(

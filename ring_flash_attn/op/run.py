@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, wide
+from ..kernels.interface import Kernels, Saved, out_dtype, wide
 from ..kernels.upload import capturing
 from ..parallel import allgather, ring, ulysses
 from ..parallel.agreement import Fields, agreed
@@ -27,7 +27,7 @@ def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """`out`, `lse`, and the dropout seed that all ranks used."""
+    """`out` in `out_dtype`, `lse`, and the dropout seed that all ranks used."""
     with _job(call, "attention") as job:
         seed = _shared_seed(call, job.ranks)
         q, k, v = map(job.tokens, call[:3])
@@ -42,7 +42,8 @@ def backward(
     """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
     with _job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
         q, k, v = map(job.tokens, call[:3])
-        out, dout = (job.tokens(x.to(q.dtype)) for x in (out, dout))
+        out = job.tokens(out.to(out_dtype(q.dtype, call.dropout_p)))
+        dout = job.tokens(dout.to(q.dtype))
         lse = job.per_row(lse).to(wide(q.dtype)).contiguous()
         delta = job.kernels.backend.delta(out, dout)
         if dlse is not None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, wide
+from ..kernels.interface import Kernels, Saved, out_dtype, wide
 from ..planning.plans import GatherPlan
 from . import rows
 from .profiling import profiled
@@ -16,7 +16,8 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, plan: GatherPlan, ranks: Ranks, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
-    out = q.new_empty((batch, tokens, heads, v.shape[3]))
+    dtype = out_dtype(q.dtype, kernels.scoring.dropout_p)
+    out = q.new_empty((batch, tokens, heads, v.shape[3]), dtype=dtype)
     lse = q.new_empty((batch, heads, tokens), dtype=wide(q.dtype))
     for some, _, keys, values in _gathered(heads, k, v, plan, ranks):
         part, part_lse = (x.new_empty(x.shape) for x in (out[:, :, some], lse[:, some]))

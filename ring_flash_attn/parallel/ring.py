@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, wide
+from ..kernels.interface import Kernels, Saved, out_dtype, wide
 from ..planning.plans import RingPlan, Step
 from . import rows
 from .profiling import profiled
@@ -28,8 +28,9 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     merges = any(step.block and step.block.spans.pairs for step in plan.steps)
+    dtype = out_dtype(q.dtype, kernels.scoring.dropout_p)
     # Both are kept wider than their results, or each step would add a rounding.
-    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(q.dtype) if merges else q.dtype)
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(dtype) if merges else dtype)
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float64 if merges else wide(q.dtype))
 
     keys = _Keys(k, v, plan)
@@ -40,7 +41,7 @@ def forward(
                 kernels.forward(q, *keys.held(phase), block, out, lse, carry=phase > 0)
             transfers.wait()
     del keys, transfers  # Frees the buffers before the result is allocated.
-    return out.to(q.dtype), lse.to(wide(q.dtype))
+    return out.to(dtype), lse.to(wide(q.dtype))
 
 
 def backward(

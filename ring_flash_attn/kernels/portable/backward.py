@@ -14,7 +14,7 @@ from ..device import INF, find_work
 from ..interface import Saved, Scoring
 from ..launch import key_gradients
 from ..upload import tiling, work_table
-from .scores import Place, dropped, features, load_spans, masked, per_query, scores_of
+from .scores import Place, boosted, dropped, features, load_spans, masked, per_query, scores_of
 from .tiles import configure, dot, load_tile, result_tile, view, zeros
 
 _DELTA_ROWS = 32
@@ -120,7 +120,8 @@ def _dq_kernel(
         v = load_tile(v_view, batch, head // group, keys, tile.stop, V_SIZE)
         scores, slope = scores_of(dot(q, tl.trans(k)), f, at)
         weights = tl.exp(masked(scores, tile, start, COLUMNS, at.keys, first, stop) - lse)
-        dscores = weights * (dropped(dot(dout, tl.trans(v)), f, at) - delta) * slope
+        dweights = boosted(dropped(dot(dout, tl.trans(v)), f, at), f)
+        dscores = weights * (dweights - delta) * slope
         dq = dot(dscores, k, dq)
 
     dq_ptr, live = result_tile(dq_ptr, batch, head, rows, query_count, heads, SIZE)
@@ -169,11 +170,12 @@ def _dkdv_kernel(
             lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
             scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
             weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
-            dscores = weights * (dropped(dot(v, tl.trans(dout)), f, at) - delta) * slope
+            dweights = boosted(dropped(dot(v, tl.trans(dout)), f, at), f)
+            dscores = weights * (dweights - delta) * slope
             dv = dot(dropped(weights, f, at), dout, dv)
             dk = dot(dscores, q, dk)
 
     dk_ptr, live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, SIZE)
     tl.store(dk_ptr, dk * f.scale, live)
     dv_ptr, live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_SIZE)
-    tl.store(dv_ptr, dv, live)
+    tl.store(dv_ptr, boosted(dv, f), live)

@@ -8,7 +8,7 @@ from ...planning.spans import Block
 from ..device import INF, NO_MAX, find_work, merge
 from ..interface import Scoring
 from ..upload import work_table
-from .scores import Place, dropped, features, load_spans, masked, scores_of
+from .scores import Place, boosted, dropped, features, load_spans, masked, scores_of
 from .tiles import configure, dot, load_tile, result_tile, view, zeros
 
 
@@ -99,7 +99,7 @@ def _forward_kernel(
     new_factor, old_factor, lse = merge(top, total, old_lse)
 
     out_ptr, live = result_tile(out_ptr, batch, head, rows, query_count, heads, V_SIZE)
-    acc *= new_factor[:, None]
+    acc *= boosted(new_factor, f)[:, None]
     if CARRY:
         acc += tl.load(out_ptr, live) * old_factor[:, None]
     tl.store(out_ptr, acc, live)

@@ -99,7 +99,15 @@ def dropped(x, f, at):
     if f.seed is not None:
         query, key = _global_indices(f, at)
         bits = _mix(_hashed(f, at, _QUERY_SALT, query) ^ _hashed(f, at, _KEY_SALT, key))
-        x = tl.where(bits >> _SPARE_BITS >= tl.cast(f.threshold, tl.uint32), x * f.boost, 0.0)
+        x = tl.where(bits >> _SPARE_BITS >= tl.cast(f.threshold, tl.uint32), x, 0.0)
+    return x
+
+
+@triton.jit
+def boosted(x, f):
+    """Dropout's factor. It goes on fp32 results, since on weights it would be rounded with them."""
+    if f.seed is not None:
+        x *= f.boost
     return x
 
 
