@@ -13,7 +13,7 @@ demo: $(READY)
 		-m ring_flash_attn check
 
 test: $(READY)
-	$(RUN) -m pytest $(WORKERS) $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

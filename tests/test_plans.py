@@ -257,3 +257,11 @@ def test_auto_decides_and_logs_once_but_asks_for_the_hosts_every_time(caplog):
 )
 def test_a_team_never_leaves_its_machine(kv_heads, hosts, size):
     assert strategies.team_size(kv_heads, hosts) == size
+
+
+@pytest.mark.parametrize(("strategy", "rows"), [("ring", 8192), ("direct", 4095)])
+def test_a_short_window_moves_only_the_neighbours_keys(strategy, rows):
+    plans = all_plans(Layout.contiguous(65536, 8), Window.of(True, (4095, 0)), strategy)
+    for rank, plan in enumerate(plans):
+        visits = [(step.keys_from, len(step.block.keys)) for step in plan.steps if step.block]
+        assert visits == ([(rank - 1, rows)] if rank else [])
