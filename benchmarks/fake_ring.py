@@ -5,7 +5,7 @@ stream, from a pool of normal values: zeros would run faster, and free transfers
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,20 +45,29 @@ def become(rank: int, world_size: int, through_nccl: bool = False) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    vars(dist).update(stand_ins(Receive))
 
-    def point_to_point(ops: list[dist.P2POp]) -> list[Receive]:
-        return [Receive([op.tensor for op in ops if op.op is dist.irecv], ops)]
 
-    def collective(target: Tensor, source: Tensor, **_: object) -> Receive:
-        return Receive([target], source)
+def stand_ins(receive: Callable[[Sequence[Tensor], object], Any]) -> dict[str, Any]:
+    """Replacements, by name, for the functions of `torch.distributed` that move a ring's data."""
+
+    def point_to_point(ops: list[dist.P2POp]) -> list[Any]:
+        return [receive([op.tensor for op in ops if op.op is dist.irecv], ops)]
+
+    def collective(target: Tensor, source: Tensor, **_: object) -> Any:
+        return receive([target], source)
 
     def all_to_all(target: Tensor, source: Tensor, *_: object, **__: object) -> None:
-        Receive([target], source).wait()
+        receive([target], source).wait()
 
-    vars(dist).update(all_to_all_single=all_to_all)
-    collectives = "all_gather_single", "all_gather_into_tensor"
-    collectives += "reduce_scatter_single", "reduce_scatter_tensor"  # type: ignore[assignment]
-    vars(dist).update(dict.fromkeys(collectives, collective), batch_isend_irecv=point_to_point)
+    return {
+        "batch_isend_irecv": point_to_point,
+        "all_gather_single": collective,
+        "all_gather_into_tensor": collective,
+        "reduce_scatter_single": collective,
+        "reduce_scatter_tensor": collective,
+        "all_to_all_single": all_to_all,
+    }
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

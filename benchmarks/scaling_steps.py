@@ -124,26 +124,15 @@ def _build(who: Contestant, job: Job, group: Any) -> timing.Step:
 def _without_transfers(who: Contestant) -> Iterator[None]:
     """Nothing is sent, and what would arrive is made on the spot, as in `replay.py`."""
 
-    def receive(targets: Sequence[Tensor]) -> Any:
+    def receive(targets: Sequence[Tensor], keep_alive: object) -> Any:
         if any(target.is_cuda for target in targets):
-            return fake_ring.Receive(targets)
+            return fake_ring.Receive(targets, keep_alive)
         for target in targets:
             target.zero_()
         return SimpleNamespace(wait=lambda: None)
 
-    def point_to_point(ops: list[dist.P2POp]) -> list[Any]:
-        return [receive([op.tensor for op in ops if op.op is dist.irecv])]
-
-    def collective(target: Tensor, *_: object, **__: object) -> Any:
-        return receive([target])
-
-    names = "all_gather_single all_gather_into_tensor reduce_scatter_single reduce_scatter_tensor"
-    fakes: dict[str, Any] = dict.fromkeys(names.split(), collective)
-    fakes["all_to_all_single"] = collective
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.multiple(dist, create=True, batch_isend_irecv=point_to_point, **fakes)
-        )
+        stack.enter_context(mock.patch.multiple(dist, create=True, **fake_ring.stand_ins(receive)))
         if who.library == CONTEXT_PARALLEL:
             module, rotater = peers.pytorch_context_parallel(), lambda *_, **__: workloads.Rotater()
             stack.enter_context(mock.patch.object(module, "_create_rotater", rotater))
