@@ -179,17 +179,13 @@ class _Split:
     """
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
-        self.layout, self.members = layout, _members(ranks)
+        self.layout, self.members = layout, str(ranks.members)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"the attention_mask from shard_batch is no tensor, and has no {name}; "
             "call ring_flash_attn.adapters.hf.parallelize(model) first"
         )
-
-
-def _members(ranks: Ranks) -> str:
-    return str([0] if ranks.group is None else dist.get_process_group_ranks(ranks.group))
 
 
 class _Pack(NamedTuple):

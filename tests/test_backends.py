@@ -46,8 +46,7 @@ def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0
         SimpleNamespace(is_cuda=True, device="cuda:0", dtype=dtype, shape=(1, 2, n))
         for n in (size, v_size or size)
     )
-    chosen = backends.choose(name, q, v, Scoring(scale, **features), deterministic)
-    return next(name for name in backends.NAMES[1:] if backends._load(name) is chosen)
+    return backends.name_of(backends.choose(name, q, v, Scoring(scale, **features), deterministic))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from transformers.masking_utils import causal_mask_function
 from ..api import attention
 from ..op.call import BACKENDS, STRATEGIES, Arguments
 from ..parallel.transport import Ranks, group_name
-from ..training import _members, _Split
+from ..training import _Split
 from .hf_limits import check_layer_arguments, check_model
 
 __all__ = ["parallelize", "unparallelize"]
@@ -53,7 +53,7 @@ def parallelize(
     check_model(models[0])
     ranks, arguments = Ranks.named(group_name(group)), Arguments()
     entry = _Entry(
-        _members(ranks),
+        str(ranks.members),
         group=ranks.group,
         strategy=arguments.choice("strategy", strategy, STRATEGIES),
         backend=arguments.choice("backend", backend, BACKENDS),

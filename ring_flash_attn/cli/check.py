@@ -10,7 +10,7 @@ from ..op.call import BACKENDS, STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
 from . import check_report as report
-from . import launch
+from . import launch, words
 
 _DEFAULT_FUNCTIONS = (
     "ring_flash_attn_qkvpacked_func",
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=_positive, metavar="N", help="default: 5")
     add("--kv-heads", type=_positive, metavar="N", help="default: as --heads")
     add("--head-size", type=_positive, metavar="N", help="default: 128")
-    add("--dtype", choices=inputs.DTYPES, help="default: bf16, or that of --input")
+    add("--dtype", choices=words.DTYPES, help="default: bf16, or that of --input")
 
     add = parser.add_argument_group("the report").add_argument
     add("--against", choices=["flash-attn"], help="compare with unsharded FlashAttention-2 too")

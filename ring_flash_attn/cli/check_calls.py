@@ -1,6 +1,5 @@
 """The calls that `check` makes: ours on each rank's shard, and FlashAttention-2 on the whole."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from itertools import pairwise
@@ -148,13 +147,8 @@ def _drop_in(job: Job, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tens
 def _backend_name(asked: str, q: Tensor, v: Tensor, scale: float | None) -> str:
     """What "auto" came to, by the rule that the call itself used."""
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
-    call = q, v, scoring, torch.are_deterministic_algorithms_enabled()
-    chosen = backends.choose(asked, *call)
-    for name in reversed(backends.NAMES):  # Slowest first, so that no other is loaded.
-        with contextlib.suppress(ValueError):
-            if backends.choose(name, *call) is chosen:
-                break
-    return name
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return backends.name_of(backends.choose(asked, q, v, scoring, deterministic))
 
 
 def check_flash_attention(problem: Problem, device: torch.device) -> None:

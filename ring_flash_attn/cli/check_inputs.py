@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 from ..planning.boundaries import read_boundaries
+from .words import DTYPES
 
-DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-}
 # Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
 _LENGTHS = {"cuda": (144, 1104, 2784), "cpu": (48, 144, 288)}
 _REQUIRED, _OPTIONAL = ("q", "k", "v"), ("dout", "cu_seqlens", "scale")

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import reference
 from ..planning.layout import Layout
-from . import launch
+from . import launch, words
 from .check_calls import FUNCTIONS, TOKEN_DIMS, Run, flash_attention
+from .words import several
 
 Record = dict[str, Any]
 
@@ -90,25 +91,19 @@ def _title(check: Record) -> str:
 
 def _heading(check: Record) -> str:
     batch, tokens, heads, size = check["shapes"]["q"]
-    mask = "causal" if check["causal"] else "not causal"
-    if check["window"] != (-1, -1):
-        mask += f", window {check['window']}"
+    mask = words.mask(check["causal"], check["window"])
     where = "sharing" if check["shared_gpu"] else "on"
     lines = [
         f"== {_title(check)}",
-        f"{_count(check['ranks'], 'rank')} {where} {check['device']}, "
+        f"{several(check['ranks'], 'rank')} {where} {check['device']}, "
         f"back end {check['backend']}, strategy {check['strategy']}, {check['dtype']}, {mask}",
-        f"batch {batch}, {_count(tokens, 'token')} in "
-        f"{_count(len(check['cu_seqlens']) - 1, 'document')}, {_count(heads, 'head')} of {size} "
+        f"batch {batch}, {several(tokens, 'token')} in "
+        f"{several(len(check['cu_seqlens']) - 1, 'document')}, {several(heads, 'head')} of {size} "
         f"({check['shapes']['k'][2]} K/V), scale {check['scale']:.4g}",
     ]
     if check["flash_attn"]:
         lines.append(f"FA2 is unsharded FlashAttention-2, from {check['flash_attn']}")
     return "\n".join(lines)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _table(check: Record) -> str:

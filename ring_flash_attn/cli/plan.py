@@ -16,11 +16,11 @@ from ..planning.limits import MAX_HEAD_SIZE, check_mask, check_world_size
 from ..planning.needs import Demand
 from ..planning.spans import Window
 from ..planning.strategies import Rates, Route, Shape, choose
-from . import plan_lengths
+from . import plan_lengths, words
+from .words import DTYPES, several
 
 LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
 STRATEGIES = ("ring", "direct", "allgather", "ulysses")
-_ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8}
 _NEAR = 1.03  # The model cannot tell times this close apart.
 _MIB = 2**20
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=_count, default=32, metavar="N", help="default: 32")
     add("--kv-heads", type=_count, metavar="N", help="default: as --heads")
     add("--head-size", type=_count, default=128, metavar="N", help="default: 128")
-    add("--dtype", choices=_ITEMSIZES, default="bf16", help="default: bf16")
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
 
     add, rates = parser.add_argument_group("the cluster").add_argument, Rates()
     add("--world-size", type=_count, default=8, metavar="N", help="default: 8")
@@ -120,7 +120,7 @@ def _shape(args: argparse.Namespace) -> Shape:
         raise ValueError(f"--heads is {args.heads}; pass a multiple of --kv-heads, {kv_heads}")
     if size > MAX_HEAD_SIZE:
         raise ValueError(f"--head-size is {size}; pass at most the limit of {MAX_HEAD_SIZE}")
-    return Shape(args.heads, kv_heads, size, size, _ITEMSIZES[args.dtype], args.batch)
+    return Shape(args.heads, kv_heads, size, size, DTYPES[args.dtype].itemsize, args.batch)
 
 
 def _plotter(path: Path) -> Any:
@@ -150,15 +150,13 @@ def _record(option: Option) -> dict[str, object]:
 
 def _heading(args: argparse.Namespace, lengths: list[int], shape: Shape) -> str:
     machines = -(-args.world_size // args.ranks_per_host)
-    mask = "causal" if args.causal else "not causal"
-    if tuple(args.window) != (-1, -1):
-        mask += f", window {tuple(args.window)}"
+    mask = words.mask(args.causal, args.window)
     network = f", {args.network:g} GB/s between machines" if machines > 1 else ""
     return (
-        f"{sum(lengths):,} tokens in {_several(len(lengths), 'document')} "
+        f"{sum(lengths):,} tokens in {several(len(lengths), 'document')} "
         f"(longest {max(lengths):,}), {mask}; batch {shape.batch}, "
         f"{shape.heads}/{shape.kv_heads} heads of {shape.head_size}, {args.dtype}.\n"
-        f"{_several(args.world_size, 'rank')} on {_several(machines, 'machine')}: "
+        f"{several(args.world_size, 'rank')} on {several(machines, 'machine')}: "
         f"{args.tflops:g} TFLOP/s, {args.link:g} GB/s links{network}.\n"
         "Per rank, forward plus backward. Memory and time are modelled, not measured."
     )
@@ -189,10 +187,6 @@ def _table(options: list[Option]) -> str:
 def _advice(best: Option) -> str:
     also = ', which "auto" takes' if best.automatic else ""
     return f'Recommended: Layout.{best.name} with strategy="{best.route.strategy}"{also}.'
-
-
-def _several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _count(text: str) -> int:

@@ -17,7 +17,7 @@ class RingComm:
 
     def __init__(self, process_group: Any) -> None:
         ranks = Ranks.named(group_name(process_group))
-        members = [0] if ranks.group is None else dist.get_process_group_ranks(ranks.group)
+        members = ranks.members
         self.rank, self.world_size = ranks.rank, ranks.size
         self.send_rank = members[(ranks.rank + 1) % ranks.size]
         self.recv_rank = members[ranks.rank - 1]

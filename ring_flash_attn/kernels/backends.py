@@ -3,6 +3,7 @@
 import functools
 import importlib
 import warnings
+from types import ModuleType
 from typing import cast
 
 from torch import Tensor
@@ -27,6 +28,11 @@ def choose(name: str, q: Tensor, v: Tensor, scoring: Scoring, deterministic: boo
         elif (refusal := backend.refusal(q, v, scoring, deterministic)) is None:
             return backend
     raise ValueError(f"backend is {name!r}, which {refusal}; pass backend='auto'")
+
+
+def name_of(backend: Backend) -> str:
+    module = cast(ModuleType, backend).__name__.rpartition(".")[2]
+    return next(name for name in _MODULES if _MODULES[name] == module)
 
 
 @functools.cache

@@ -89,9 +89,8 @@ class Arguments:
 
     def number(self, name: str, value: Any, low: float, high: float, remedy: str) -> float:
         """A float in [low, high)."""
-        scalar = (
-            isinstance(value, np.ndarray) and value.ndim == 0
-        )  # As torch.compile shows NumPy's.
+        # This is how torch.compile shows a NumPy scalar.
+        scalar = isinstance(value, np.ndarray) and value.ndim == 0
         if scalar or (isinstance(value, int | float | np.number) and not isinstance(value, bool)):
             if low <= float(value) < high:
                 return float(value)

@@ -86,6 +86,11 @@ class Ranks:
     def fake(self) -> bool:
         return self.group is not None and dist.get_backend(self.group) == "fake"
 
+    @property
+    def members(self) -> list[int]:
+        """The global rank of each."""
+        return [0] if self.group is None else dist.get_process_group_ranks(self.group)
+
     def every(self, stride: int) -> "Ranks":
         """For `post`: peer p now means this rank's counterpart in the p-th run of `stride`."""
         return replace(self, stride=stride)

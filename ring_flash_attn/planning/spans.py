@@ -31,10 +31,6 @@ class Window(NamedTuple):
         left, right = (MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window)
         return cls(left, 0 if causal else right)
 
-    def mirrored(self) -> "Window":
-        """From a key's side: how far away the queries that see it can be."""
-        return Window(self.right, self.left)
-
     def pairs(self, queries: Any, length: Any) -> Any:
         """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""
         behind = _ramp(queries, self.left)
