@@ -1,0 +1,50 @@
+"""The one-GPU benchmark's checks and arithmetic, on the CPU. No test here judges a speed."""
+
+import pytest
+import torch
+
+import kernels
+import kernels_contestants
+import timing
+from kernels_tables import CUDNN, FLASH_2, NAIVE, OURS, SDPA, TABLES, Row, Table
+
+SMALL = Row((24,), torch.bfloat16, batch=2, heads=4, kv_heads=2, size=16, causal=True)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(kernels_contestants, "DEVICE", "cpu")
+    monkeypatch.setattr(timing, "extra_mebibytes", lambda step: 0.0)
+
+
+def measure(row, names):
+    return kernels.measure(Table("", [row], SDPA, 1.0), row, names, rounds=1, seconds=1e-3)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_every_contestant_computes_the_same_attention(backward):
+    row, names = SMALL._replace(backward=backward), [OURS, SDPA, FLASH_2, NAIVE]
+    cells = measure(row, names)
+    assert list(cells) == names
+    flop = 2 * 4 * 4 * 16 * (24 * 25 / 2) * (2.5 if backward else 1)
+    assert all(x["tflops"] == pytest.approx(flop / x["ms"] / 1e9) for x in cells.values())
+    assert list(measure(row._replace(lengths=(9, 15), batch=1), [OURS, NAIVE])) == [OURS, NAIVE]
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch, capsys):
+    function = kernels_contestants._function
+    monkeypatch.setattr(kernels_contestants, "_function", lambda name, row: function(name, SMALL))
+    full = SMALL._replace(causal=False)
+    assert measure(full, [NAIVE]) == {} and "accuracy rule" in capsys.readouterr().out
+    with pytest.raises(ArithmeticError, match="ours breaks the accuracy rule"):
+        measure(full, [OURS])
+
+
+def test_the_report_sets_the_geometric_mean_beside_the_target():
+    def cells(*times):
+        names = OURS, CUDNN, FLASH_2
+        return {n: {"ms": ms, "tflops": 1, "mib": 1} for n, ms in zip(names, times, strict=True)}
+
+    text = kernels.report(TABLES["models"], {"a": cells(1, 8, 2), "b": cells(4, 2, 3)})
+    assert "Geometric mean 2.000x, target 1.00x: met" in text
+    assert "Worst row 0.75x FlashAttention-2, target above 1x: missed" in text
