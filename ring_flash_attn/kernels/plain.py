@@ -145,19 +145,19 @@ class _Tiles:
 def _product(per_query: Tensor, per_key: Tensor) -> Tensor:
     """A group's query heads are stacked as more rows, so K and V are never repeated."""
     stacked = _stack(per_query, per_key.shape[1])
-    return _matmul(stacked, per_key).reshape(*per_query.shape[:3], per_key.shape[3])
+    return matmul(stacked, per_key).reshape(*per_query.shape[:3], per_key.shape[3])
 
 
 def _over_queries(a: Tensor, b: Tensor, kv_heads: int) -> Tensor:
     """`a.mT @ b`, summed over each group's query heads."""
-    return _matmul(_stack(a, kv_heads).mT, _stack(b, kv_heads))
+    return matmul(_stack(a, kv_heads).mT, _stack(b, kv_heads))
 
 
 def _stack(x: Tensor, kv_heads: int) -> Tensor:
     return x.reshape(len(x), kv_heads, -1, x.shape[3])
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     # A program may have allowed TF32 or bf16 for its own fp32 products. That setting is global,
     # so it is stepped around and not changed.
     settings = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]

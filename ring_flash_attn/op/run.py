@@ -28,7 +28,7 @@ def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...
 
 def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """`out` in `out_dtype`, `lse`, and the dropout seed that all ranks used."""
-    with _job(call, "attention") as job:
+    with agreed_job(call, "attention") as job:
         seed = _shared_seed(call, job.ranks)
         q, k, v = map(job.tokens, call[:3])
         strategy = _STRATEGIES[type(job.plan)]
@@ -40,7 +40,7 @@ def backward(
     call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
-    with _job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
+    with agreed_job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
         q, k, v = map(job.tokens, call[:3])
         out = job.tokens(out.to(out_dtype(q.dtype, call.dropout_p)))
         dout = job.tokens(dout.to(q.dtype))
@@ -61,7 +61,7 @@ def backward(
         return dq, dk, dv, -(weights * delta).sum((0, 2)).to(call.sinks.dtype)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     """An agreed call. Converts between the caller's shapes and the kernels'."""
 
     call: Call
@@ -91,7 +91,7 @@ class _Job(NamedTuple):
 
 
 @contextlib.contextmanager
-def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
+def agreed_job(call: Call, what: str, **results: Tensor) -> Iterator[Job]:
     ranks, device = Ranks.named(call.group), call.q.device
 
     def examine_all() -> tuple[tuple[Shard, Kernels], Fields]:
@@ -109,7 +109,7 @@ def _job(call: Call, what: str, **results: Tensor) -> Iterator[_Job]:
             stack.enter_context(torch.autocast(device.type, enabled=False))
         shard, kernels = agreed(ranks, call.check and not capturing(device), examine_all)
         ranks.connect(device)
-        yield _Job(call, ranks, shard.rows, shard.plan(), kernels)
+        yield Job(call, ranks, shard.rows, shard.plan(), kernels)
 
 
 def _shared_seed(call: Call, ranks: Ranks) -> Tensor:

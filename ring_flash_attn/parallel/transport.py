@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+ALONE = "<alone>"  # In place of a group's name: this rank by itself, whatever groups exist.
+
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
 _HEAD_START_CYCLES = 20_000  # About 10 microseconds.
 
@@ -76,7 +78,7 @@ class Ranks:
 
     @classmethod
     def named(cls, name: str) -> "Ranks":
-        if not (dist.is_available() and dist.is_initialized()):
+        if name == ALONE or not (dist.is_available() and dist.is_initialized()):
             return cls(None, 0, 1)
         # PyTorch's functional collectives resolve their groups the same way.
         group = dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
@@ -154,6 +156,11 @@ class Ranks:
         elif all(x.shape[1:]):
             dist.all_to_all_single(result, x, received, sent, group=self.group)
         return result
+
+    def add_up(self, x: Tensor) -> None:
+        """Replace `x` by the sum of all ranks' `x`."""
+        if self.size > 1 and x.numel():
+            dist.all_reduce(x, group=self.group)
 
     def first_ranks(self, x: Tensor) -> Tensor:
         """The first rank's `x`, as a new tensor."""

@@ -75,7 +75,7 @@ def _delta_kernel(
 
 
 @triton.jit
-def _row_statistics(lse_ptr, delta_ptr, at):
+def row_statistics(lse_ptr, delta_ptr, at):
     """An lse of +inf gives weights of 0 to rows past the end, and to those that see nothing."""
     lse = per_query(lse_ptr, at, INF)
     return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
@@ -110,7 +110,7 @@ def _dq_kernel(
     q = load_tile(q_view, batch, head, rows, query_count, SIZE)
     dout = load_tile(dout_view, batch, head, rows, query_count, V_SIZE)
     own = Place(batch, head, heads, rows[:, None], query_count, tile.start, key_count)
-    lse, delta = _row_statistics(lse_ptr, delta_ptr, own)
+    lse, delta = row_statistics(lse_ptr, delta_ptr, own)
 
     dq = zeros(ROWS, SIZE)
     for start in range(tile.start, tile.stop, COLUMNS):
@@ -167,7 +167,7 @@ def _dkdv_kernel(
             at = Place(batch, head, heads, queries[None, :], query_count, rows[:, None], key_count)
             q = load_tile(q_view, batch, at.head, queries, tile.stop, SIZE)
             dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_SIZE)
-            lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
+            lse, delta = row_statistics(lse_ptr, delta_ptr, at)
             scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
             weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
             dweights = boosted(dropped(dot(v, tl.trans(dout)), f, at), f)
