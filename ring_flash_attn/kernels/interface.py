@@ -64,10 +64,12 @@ class Saved(NamedTuple):
     q: Tensor
     lse: Tensor
     delta: Tensor  # The row's sum of out * dout, less the gradient of its lse.
+    out: Tensor | None = None  # For `vendor`, if it is at hand and lse has no gradient.
 
     def for_heads(self, heads: slice) -> "Saved":
         lse, delta = (x[:, heads].contiguous() for x in (self.lse, self.delta))
-        return Saved(self.dout[:, :, heads], self.q[:, :, heads], lse, delta)
+        out = None if self.out is None else self.out[:, :, heads]
+        return Saved(self.dout[:, :, heads], self.q[:, :, heads], lse, delta, out)
 
 
 def global_indices(block: Block, device: torch.device) -> tuple[Tensor, ...]:

@@ -12,6 +12,12 @@ def merge_rows(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tu
     Rows that are empty on both sides give 0 and -inf, and no NaN in any gradient.
     """
     dtype = wide(torch.promote_types(out_a.dtype, out_b.dtype))
+    weight_a, weight_b, lse = merge_weights(lse_a, lse_b, dtype)
+    return out_a * weight_a + out_b * weight_b, lse
+
+
+def merge_weights(lse_a: Tensor, lse_b: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The factors of the two outputs, in `dtype`, and the merged `lse`."""
     lse_dtype = torch.promote_types(dtype, torch.promote_types(lse_a.dtype, lse_b.dtype))
     lse_a, lse_b = lse_a.to(lse_dtype), lse_b.to(lse_dtype)
     top = torch.maximum(lse_a, lse_b).detach()  # The result does not depend on it.
@@ -19,5 +25,5 @@ def merge_rows(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tu
     top = top.masked_fill(empty, 0.0)
     weight_a, weight_b = (lse_a - top).exp(), (lse_b - top).exp()
     total = (weight_a + weight_b).masked_fill(empty, 1.0)
-    out = out_a * (weight_a / total).to(dtype) + out_b * (weight_b / total).to(dtype)
-    return out, (top + total.log()).masked_fill(empty, -torch.inf)
+    lse = (top + total.log()).masked_fill(empty, -torch.inf)
+    return (weight_a / total).to(dtype), (weight_b / total).to(dtype), lse

@@ -73,7 +73,7 @@ def backward(
     dk: Tensor,
     dv: Tensor,
 ) -> None:
-    dout, q, lse, delta = saved
+    dout, q, lse, delta = saved[:4]
     tiles = _Tiles(q, block, scoring)
     dk_sum, dv_sum = (torch.zeros_like(x, dtype=lse.dtype).transpose(1, 2) for x in (dk, dv))
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # Gives empty rows weights of 0, not NaN.

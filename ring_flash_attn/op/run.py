@@ -49,7 +49,8 @@ def backward(
         if dlse is not None:
             delta -= job.per_row(dlse)
 
-        saved, key_grads = Saved(dout, q, lse, delta), any(call.needs_grad[1:3])
+        saved = Saved(dout, q, lse, delta, out if dlse is None else None)
+        key_grads = any(call.needs_grad[1:3])
         strategy, kernels = _STRATEGIES[type(job.plan)], job.seeded(call.seed_tensor)
         grads = strategy.backward(saved, k, v, job.plan, job.ranks, kernels, key_grads)
         dq, dk, dv = map(job.like_input, grads)
