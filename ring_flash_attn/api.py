@@ -67,11 +67,8 @@ def attention(
     Raises:
         ValueError: On every rank, if any rank's input is bad or the ranks disagree.
     """
-    arguments, sharding = Arguments(), Sharding("layout")
-    if isinstance(layout, Layout):
-        sharding = Sharding("layout", layout._code)
-    else:
-        arguments.complain("layout", layout, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
+    arguments = Arguments()
+    sharding = Sharding("layout", arguments.layout(layout))
     return_lse = arguments.flag("return_lse", return_lse)
     call = arguments.call(
         q,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SCORES_AT_ONCE = 2**25
+SCORES_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def evaluate(
 
     boundaries = [0, tokens] if options.cu_seqlens is None else options.cu_seqlens
     for document, (start, stop) in enumerate(pairwise(map(int, boundaries))):
-        step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * (stop - start)))
+        step = max(1, SCORES_AT_ONCE // max(1, batch * heads * (stop - start)))
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
             keys = slice(start, rows.stop if options.causal else stop)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels.backends import NAMES as BACKENDS
 from ..parallel.transport import group_name, unusable
+from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, is_integer
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
@@ -80,6 +81,12 @@ class Arguments:
 
     def optional_tensor(self, name: str, value: Any) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
+
+    def layout(self, value: Any) -> Tensor | None:
+        if isinstance(value, Layout):
+            return value._code
+        self.complain("layout", value, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
+        return None
 
     def flag(self, name: str, value: Any) -> bool:
         if value is None or isinstance(value, int | np.bool_):

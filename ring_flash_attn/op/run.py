@@ -18,7 +18,7 @@ from ..planning.plans import GatherPlan, Plan, RingPlan, UlyssesPlan
 from .call import Call
 from .examine import Shard, check_like, examine
 
-_STRATEGIES: dict[type, Any] = {RingPlan: ring, GatherPlan: allgather, UlyssesPlan: ulysses}
+ENGINES: dict[type, Any] = {RingPlan: ring, GatherPlan: allgather, UlyssesPlan: ulysses}
 
 
 def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -31,7 +31,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     with agreed_job(call, "attention") as job:
         seed = _shared_seed(call, job.ranks)
         q, k, v = map(job.tokens, call[:3])
-        strategy = _STRATEGIES[type(job.plan)]
+        strategy = ENGINES[type(job.plan)]
         out, lse = strategy.forward(q, k, v, job.plan, job.ranks, job.seeded(seed))
         return job.like_input(out), job.like_input(lse, dim=2, fill=-torch.inf), seed
 
@@ -51,7 +51,7 @@ def backward(
 
         saved = Saved(dout, q, lse, delta, out if dlse is None else None)
         key_grads = any(call.needs_grad[1:3])
-        strategy, kernels = _STRATEGIES[type(job.plan)], job.seeded(call.seed_tensor)
+        strategy, kernels = ENGINES[type(job.plan)], job.seeded(call.seed_tensor)
         grads = strategy.backward(saved, k, v, job.plan, job.ranks, kernels, key_grads)
         dq, dk, dv = map(job.like_input, grads)
 
