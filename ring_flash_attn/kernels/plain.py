@@ -45,12 +45,9 @@ def forward(
         queries = tiles.load(q, rows)
         for keys in columns:
             scores, _ = tiles.scores(queries, tiles.load(k, keys), rows, keys)
-            top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, neginf=0.0)
-            weights = scores.sub_(top).exp_()
-            total = weights.sum(-1, keepdim=True)
-            part = _product(tiles.drop(weights, rows, keys), tiles.load(v, keys))
-            # A row that sees anything has a total of 1 or more.
-            state = merge_rows(*state, part / total.clamp(min=1.0), top + total.log())
+            weights, total, part_lse = exponentiate(scores)
+            part = product(tiles.drop(weights, rows, keys), tiles.load(v, keys))
+            state = merge_rows(*state, part / total, part_lse)
         out[:, rows], lse[:, :, rows, None] = state[0].transpose(1, 2), state[1]
 
 
@@ -83,12 +80,12 @@ def backward(
             key_tile = tiles.load(k, keys)
             scores, capped = tiles.scores(queries, key_tile, rows, keys)
             weights = scores.sub_(lse[:, :, rows, None]).exp_()
-            dweights = tiles.drop(_product(douts, tiles.load(v, keys).mT), rows, keys)
+            dweights = tiles.drop(product(douts, tiles.load(v, keys).mT), rows, keys)
             dscores = dweights.sub_(delta[:, :, rows, None]).mul_(weights)
             if capped is not None:
                 dscores *= 1 - capped * capped
 
-            dq[:, rows] += _product(dscores, key_tile).transpose(1, 2)
+            dq[:, rows] += product(dscores, key_tile).transpose(1, 2)
             dk_sum[:, :, keys] += _over_queries(dscores, queries, k.shape[2])
             dv_sum[:, :, keys] += _over_queries(tiles.drop(weights, rows, keys), douts, k.shape[2])
     dk.copy_(dk_sum.mul_(scoring.scale).transpose(1, 2))
@@ -120,7 +117,7 @@ class _Tiles:
         self, q: Tensor, k: Tensor, rows: slice, keys: slice
     ) -> tuple[Tensor, Tensor | None]:
         """The masked scores and, with a soft cap, the tanh inside them."""
-        scores, capped = _product(q, k.mT).mul_(self.scoring.scale), None
+        scores, capped = product(q, k.mT).mul_(self.scoring.scale), None
         if self.scoring.softcap:
             capped = scores.div_(self.scoring.softcap).tanh_()
             scores = capped * self.scoring.softcap
@@ -142,7 +139,16 @@ class _Tiles:
         return x * kept / (1 - p)
 
 
-def _product(per_query: Tensor, per_key: Tensor) -> Tensor:
+def exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, which overwrite the scores; what each row is to be divided by; and its lse."""
+    top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, neginf=0.0)
+    weights = scores.sub_(top).exp_()
+    total = weights.sum(-1, keepdim=True)
+    # A row that sees anything has a total of 1 or more.
+    return weights, total.clamp(min=1.0), top + total.log()
+
+
+def product(per_query: Tensor, per_key: Tensor) -> Tensor:
     """A group's query heads are stacked as more rows, so K and V are never repeated."""
     stacked = _stack(per_query, per_key.shape[1])
     return matmul(stacked, per_key).reshape(*per_query.shape[:3], per_key.shape[3])

@@ -1,6 +1,6 @@
 """Checks a call on one rank, and sums it up for the comparison between ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -113,29 +113,46 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"q has shape {tuple(q.shape)}; "
             "pass [tokens, heads, size] or [batch, tokens, heads, size]"
         )
-    if q.dtype not in _DTYPES:
-        raise ValueError(f"q is {q.dtype}; pass float16, bfloat16, float32 or float64")
+    check_types(q=q, k=k, v=v)
     for name, x in (("k", k), ("v", v)):
-        if x.dtype != q.dtype:
-            raise ValueError(f"{name} is {x.dtype}, but q is {q.dtype}; cast them to one type")
-        if x.device != q.device:
-            raise ValueError(f"{name} is on {x.device}, but q on {q.device}; use one device")
         if x.dim() != q.dim() or x.shape[:-2] != q.shape[:-2]:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}, but q {tuple(q.shape)}; pass the same batch "
                 "and tokens, with the heads second to last"
             )
-    heads, kv_heads = q.shape[-2], k.shape[-2]
+    check_heads(q, k, v)
+
+
+def check_types(**tensors: Tensor) -> None:
+    """All are to have the first one's type and device."""
+    (first, q), *others = tensors.items()
+    if q.dtype not in _DTYPES:
+        raise ValueError(f"{first} is {q.dtype}; pass float16, bfloat16, float32 or float64")
+    for name, x in others:
+        if x.dtype != q.dtype:
+            raise ValueError(
+                f"{name} is {x.dtype}, but {first} is {q.dtype}; cast them to one type"
+            )
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device}, but {first} on {q.device}; use one device")
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor, names: Sequence[str] = "qkv") -> None:
+    (heads, size), kv_heads, (q_name, k_name, v_name) = q.shape[-2:], k.shape[-2], names
     if v.shape[-2] != kv_heads:
-        raise ValueError(f"v has {v.shape[-2]} heads, but k has {kv_heads}; pass equally many")
+        raise ValueError(
+            f"{v_name} has {v.shape[-2]} heads, but {k_name} has {kv_heads}; pass equally many"
+        )
     if not heads or not kv_heads or heads % kv_heads:
         raise ValueError(
-            f"q has {heads} heads and k has {kv_heads}; "
+            f"{q_name} has {heads} heads and {k_name} has {kv_heads}; "
             "the query heads must be a positive multiple of the K/V heads"
         )
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k has head size {k.shape[-1]}, but q {q.shape[-1]}; make them equal")
-    for name, x in (("q", q), ("v", v)):
+    if k.shape[-1] != size:
+        raise ValueError(
+            f"{k_name} has head size {k.shape[-1]}, but {q_name} {size}; make them equal"
+        )
+    for name, x in ((q_name, q), (v_name, v)):
         if not 1 <= x.shape[-1] <= MAX_HEAD_SIZE:
             raise ValueError(
                 f"{name} has head size {x.shape[-1]}; pass from 1 to the limit of {MAX_HEAD_SIZE}"

@@ -129,6 +129,11 @@ class Ranks:
     def all_gather(self, whole: Tensor, part: Tensor) -> Transfers:
         return self._collective(whole, part, "all_gather_single", "all_gather_into_tensor")
 
+    def all_gather_now(self, whole: Tensor, part: Tensor) -> None:
+        """For a small message that the next kernel needs: no second stream, and no head start."""
+        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        collective(whole, part, group=self.group)
+
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Transfers:
         return self._collective(part, whole, "reduce_scatter_single", "reduce_scatter_tensor")
 
