@@ -104,6 +104,14 @@ class Arguments:
         self.complain(name, value, remedy)
         return 0.0
 
+    def scale(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        return self.number("scale", value, -_LARGEST, _LARGEST, "pass a finite number or None")
+
+    def softcap(self, value: Any) -> float:
+        return self.number("softcap", value, 0.0, _LARGEST, "pass a positive number, or 0 for none")
+
     def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> str:
         if isinstance(value, str) and value in choices:
             return value
@@ -155,13 +163,12 @@ class Arguments:
     ) -> Call:
         q, k, v = (self.tensor(name, x) for name, x in (("q", q), ("k", k), ("v", v)))
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
-            q, k, v = _autocast(q), _autocast(k), _autocast(v)
+            q, k, v = autocast(q), autocast(k), autocast(v)
         sinks = self.optional_tensor("sinks", sinks)
         alibi_slopes = self.optional_tensor("alibi_slopes", alibi_slopes)
         if _needs_grad(alibi_slopes):
             self.complain("alibi_slopes", alibi_slopes, "it gets no gradient, so detach it")
-        if scale is not None:
-            scale = self.number("scale", scale, -_LARGEST, _LARGEST, "pass a finite number or None")
+        scale = self.scale(scale)
         dropout_p = self.number("dropout_p", dropout_p, 0.0, 1.0, "pass at least 0 and less than 1")
         seed_tensor, seed = self.seed(seed, q, dropout_p)
         return Call(
@@ -180,7 +187,7 @@ class Arguments:
             self.flag("causal", causal),
             self.window(window),
             scale,
-            self.number("softcap", softcap, 0.0, _LARGEST, "pass a positive number, or 0 for none"),
+            self.softcap(softcap),
             dropout_p,
             self.flag("deterministic", deterministic),
             self.choice("strategy", strategy, STRATEGIES),
@@ -195,7 +202,7 @@ def _needs_grad(x: Tensor | None) -> bool:
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     """As `scaled_dot_product_attention` does."""
     kind = x.device.type
     if torch.is_autocast_enabled(kind):
