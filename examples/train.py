@@ -172,7 +172,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--steps", type=int, default=50)
     add("--losses", type=Path, metavar="FILE", help="save every step's loss as JSON")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--backend", default="auto", choices=["auto", "hopper", "triton", "torch"])
+    add("--backend", default="auto", choices=["auto", "hopper", "vendor", "triton", "torch"])
     add("--baseline", action="store_true", help="use PyTorch's attention, in one process")
     args = parser.parse_args(argv)
 

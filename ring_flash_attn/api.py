@@ -56,7 +56,7 @@ def attention(
         seed: For dropout. By default the first rank draws one from the generator of `q`'s device.
         deterministic: Give the same bits on every run.
         strategy: "ring", "direct", "allgather" or "ulysses"; "auto" chooses.
-        backend: "hopper", "triton" or "torch"; "auto" takes the fastest that can do the call.
+        backend: "hopper", "vendor", "triton" or "torch"; "auto" takes the first that can.
         check: Compare the arguments between the ranks first. Without it, a mismatch can hang.
         return_lse: Return the rows' log-sum-exp too.
 

@@ -52,22 +52,25 @@ def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0
 @pytest.fixture
 def card(monkeypatch):
     def install(capability, kib=99):
-        for name in ("hopper", "triton"):
+        monkeypatch.setattr(backends._load("vendor"), "is_flash_attention_available", lambda: True)
+        for name in ("hopper", "vendor", "triton"):
             monkeypatch.setattr(
                 backends._load(name), "card", lambda _: Card(capability, 1, kib * 1024)
             )
 
-    return install
+    yield install
+    backends._guarded.cache_clear()
+    backends._warn_once.cache_clear()
 
 
 def test_the_table_in_the_docs_is_true(card):
-    card((9, 0))
+    card((9, 0), kib=227)
     text = (Path(__file__).parents[1] / "docs/backends.md").read_text()
-    assert "| feature | `hopper` | `triton` | `torch` |" in text
-    rows = re.findall(r"^\| (.+?) \| (yes|no) \| (yes|no) \| (yes|no) \|$", text, re.MULTILINE)
+    assert "| feature | `hopper` | `vendor` | `triton` | `torch` |" in text
+    rows = re.findall(r"^\| (.+?)" + r" \| (yes|no)" * 4 + r" \|$", text, re.MULTILINE)
     assert [row[0] for row in rows] == list(FEATURES)
     for feature, *cells in rows:
-        claims = dict(zip(("hopper", "triton", "torch"), cells, strict=True))
+        claims = dict(zip(("hopper", "vendor", "triton", "torch"), cells, strict=True))
         assert choose("auto", **FEATURES[feature]) == next(n for n in claims if claims[n] == "yes")
         for name, claim in claims.items():
             if claim == "yes":
@@ -78,9 +81,10 @@ def test_the_table_in_the_docs_is_true(card):
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
-def test_other_cards_get_the_portable_kernels(card, capability):
+def test_other_cards_get_pytorchs_kernels_or_else_the_portable_ones(card, capability):
     card(capability)
-    assert choose("auto") == "triton"
+    assert choose("auto") == "vendor"
+    assert choose("auto", softcap=30.0) == choose("auto", size=200) == "triton"
 
 
 def test_a_card_too_small_for_the_tiles_gets_plain_pytorch(card):
@@ -95,8 +99,44 @@ def test_auto_warns_once_if_a_back_end_does_not_load(card, monkeypatch):
         backends, "_load", lambda n: ImportError("moved") if n == "hopper" else load(n)
     )
     with pytest.warns(RuntimeWarning, match="'hopper' back end does not load here") as caught:
-        assert [choose("auto"), choose("auto")] == ["triton", "triton"]
+        assert [choose("auto"), choose("auto")] == ["vendor", "vendor"]
     assert len(caught) == 1
+
+
+@pytest.fixture
+def broken_gluon(monkeypatch):
+    """It imports, and rejects every kernel."""
+
+    def reject(*args, **options):
+        raise TypeError("unexpected keyword 'worker_num_regs'")
+
+    monkeypatch.setattr("triton.experimental.gluon._runtime.GluonJITFunction.run", reject)
+
+
+def test_auto_warns_once_and_goes_on_if_gluon_fails_to_compile(card, broken_gluon):
+    card((9, 0))
+    q = SimpleNamespace(is_cuda=True, device="cuda:0", dtype=BF16, shape=(1, 2, 128))
+    backend = backends.choose("auto", q, q, Scoring(0.1, softcap=30.0), False)
+    assert backends.name_of(backend) == "hopper"
+    with (
+        pytest.warns(RuntimeWarning, match="'hopper' .* not compile .*worker_num_regs") as caught,
+        offline.compiling(90) as kernels,
+    ):
+        offline.launch_step(backend, 128, 128, BF16)
+    assert len(caught) == 1 and choose("auto", softcap=30.0) == "triton"
+    assert {"_forward_kernel", "_dq_kernel", "_dkdv_kernel"} <= {x.name for x in kernels}
+
+
+def test_a_named_back_end_that_fails_to_compile_raises(broken_gluon):
+    with pytest.raises(TypeError, match="worker_num_regs"):
+        offline.compile_step("hopper", 128, 128, BF16)
+
+
+def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
+    card((9, 0))
+    with pytest.raises(TypeError):
+        backends._guarded("vendor").forward()
+    assert choose("auto") == "hopper"
 
 
 @pytest.mark.parametrize(
