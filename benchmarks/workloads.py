@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import llama
 import peers
@@ -110,6 +111,12 @@ def _attention(kind: str = "zigzag", left: int = -1, **options: Any) -> Contesta
     return Contestant(build, left)
 
 
+def _without_cudnn(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
+    """What `vendor` runs on most cards."""
+    step = _attention(backend="vendor", strategy="ring").build(rank, lengths, peer)
+    return sdpa_kernel(SDPBackend.FLASH_ATTENTION)(step)
+
+
 class Rotater:
     """PyTorch's ring moves its buffers through an object like this."""
 
@@ -129,6 +136,12 @@ def _context_parallel(rank: int, lengths: tuple[int, ...], peer: Path | None) ->
 
 
 _BOTH = {PEER: Contestant(_drop_in), "ours, drop-in": Contestant(_drop_in)}
+_BACKENDS = {
+    PEER: Contestant(_drop_in),
+    "vendor": _attention(backend="vendor", strategy="ring"),
+    "vendor, without cuDNN": Contestant(_without_cudnn),
+    "triton": _attention(backend="triton", strategy="ring"),
+}
 WORKLOADS = {
     "headline": Workload(ONE_DOCUMENT, {**_BOTH, CONTEXT_PARALLEL: Contestant(_context_parallel)}),
     "3-documents": Workload((2048, 59136, 4352), _BOTH),
@@ -149,6 +162,9 @@ WORKLOADS = {
         ONE_DOCUMENT,
         {name: _attention(strategy=name) for name in ("ring", "direct", "allgather", "ulysses")},
     ),
+    "backends": Workload(ONE_DOCUMENT, _BACKENDS),
+    "backends-3-documents": Workload((2048, 59136, 4352), _BACKENDS),
+    "backends-64-documents": Workload((1024,) * 64, _BACKENDS),
     "llama": Workload(
         (2**17,), dict.fromkeys(_BOTH, Contestant(_llama)), llama.LAYERS, llama.LAYER_WEIGHTS
     ),
