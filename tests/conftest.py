@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import hypothesis
 import pytest
 import torch
@@ -5,6 +8,8 @@ import torch
 from cases import Case, Target
 from pool import Pool, poison_fresh_buffers
 
+# Last, or benchmarks/kernels.py would hide the package of that name from transformers.
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 poison_fresh_buffers()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import kernels
 import kernels_contestants
+import kernels_race
 import timing
 from kernels_tables import CUDNN, FLASH_2, NAIVE, OURS, SDPA, TABLES, Row, Table
 
@@ -18,7 +18,7 @@ def on_the_cpu(monkeypatch):
 
 
 def measure(row, names):
-    return kernels.measure(Table("", [row], SDPA, 1.0), row, names, rounds=1, seconds=1e-3)
+    return kernels_race.measure(Table("", [row], SDPA, 1.0), row, names, rounds=1, seconds=1e-3)
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -45,6 +45,6 @@ def test_the_report_sets_the_geometric_mean_beside_the_target():
         names = OURS, CUDNN, FLASH_2
         return {n: {"ms": ms, "tflops": 1, "mib": 1} for n, ms in zip(names, times, strict=True)}
 
-    text = kernels.report(TABLES["models"], {"a": cells(1, 8, 2), "b": cells(4, 2, 3)})
+    text = kernels_race.report(TABLES["models"], {"a": cells(1, 8, 2), "b": cells(4, 2, 3)})
     assert "Geometric mean 2.000x, target 1.00x: met" in text
     assert "Worst row 0.75x FlashAttention-2, target above 1x: missed" in text
