@@ -164,7 +164,9 @@ def test_transposes_splits_and_tilings_hold_the_same_pairs(problem, size):
     spans = Block.of(queries, layout.indices(layout.world_size - 1).numpy()).spans
     assert spans.pairs == dense(spans).sum()
     assert np.array_equal(dense(spans.transposed), dense(spans).T)
-    assert np.array_equal(sum(dense(x).astype(int) for x in spans.split(0.3)), dense(spans))
+    early, late = (dense(x).astype(int) for x in spans.split(0.3))
+    late[:, : early.shape[1]] += early
+    assert np.array_equal(late, dense(spans)) and early[:, -1:].any() == bool(early.shape[1])
 
     for some in (spans, spans.transposed, *spans.split(0.3)):
         assert (np.diff(some.first) >= 0).all() and (np.diff(some.stop) >= 0).all()

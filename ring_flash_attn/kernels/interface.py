@@ -16,7 +16,12 @@ from .upload import upload
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes a microsecond even to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:

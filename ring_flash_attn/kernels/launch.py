@@ -34,12 +34,17 @@ def readable(x: Tensor) -> Tensor:
 
 def readable_with_strides(x: Tensor) -> tuple[Tensor, list[int]]:
     """Also the strides of batch, tokens and heads, which PyTorch leaves arbitrary for size 1."""
-    step, (*counts, size), (*outer, inner) = ALIGNMENT // x.element_size(), x.shape, x.stride()
-    outer = [stride if count > 1 else step for count, stride in zip(counts, outer, strict=True)]
+    step, (batch, tokens, heads, size) = ALIGNMENT // x.element_size(), x.shape
+    by_batch, by_token, by_head, inner = x.stride()
+    outer = [
+        by_batch if batch > 1 else step,
+        by_token if tokens > 1 else step,
+        by_head if heads > 1 else step,
+    ]
     aligned = inner == 1 and x.data_ptr() % ALIGNMENT == 0 and math.gcd(*outer) % step == 0
-    if (aligned and all(outer)) or not x.numel():
+    if (aligned and 0 not in outer) or not x.numel():
         return x, outer
-    copy = x.new_empty((*counts, size + -size % step))[..., :size].copy_(x)
+    copy = x.new_empty((batch, tokens, heads, size + -size % step))[..., :size].copy_(x)
     return copy, list(copy.stride()[:3])
 
 

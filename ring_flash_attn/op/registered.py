@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ..kernels.interface import out_dtype, wide
+from ..kernels.interface import cast, out_dtype, wide
 from ..planning.boundaries import to_host
 from . import run
 from .call import Call
@@ -32,12 +32,14 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, both differentiable."""
     out, lse, _ = attend_for_backward(call)
-    return out.to(call.q.dtype), lse
+    return cast(out, call.q.dtype), lse
 
 
 def attend_for_backward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """What `attend_backward` needs: `out`, perhaps unrounded, `lse`, and the `seed_tensor`."""
-    return _attention(*call) if _watched(call.q) else _Unwatched.apply(*call[:4], call)
+    if _watched(call.q):
+        return _attention(*call)
+    return _Unwatched.apply(*call[:4], call) if any(call.needs_grad) else run.forward(call)
 
 
 def attend_backward(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, out_dtype, wide
+from ..kernels.interface import Kernels, Saved, cast, out_dtype, wide
 from ..kernels.upload import capturing
 from ..parallel import allgather, ring, ulysses
 from ..parallel.agreement import Fields, agreed
@@ -42,9 +42,9 @@ def backward(
     """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
     with agreed_job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
         q, k, v = map(job.tokens, call[:3])
-        out = job.tokens(out.to(out_dtype(q.dtype, call.dropout_p)))
-        dout = job.tokens(dout.to(q.dtype))
-        lse = job.per_row(lse).to(wide(q.dtype)).contiguous()
+        out = job.tokens(cast(out, out_dtype(q.dtype, call.dropout_p)))
+        dout = job.tokens(cast(dout, q.dtype))
+        lse = cast(job.per_row(lse), wide(q.dtype)).contiguous()
         delta = job.kernels.backend.delta(out, dout)
         if dlse is not None:
             delta -= job.per_row(dlse)

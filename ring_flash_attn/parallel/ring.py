@@ -12,9 +12,10 @@ kernel too.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, out_dtype, wide
+from ..kernels.interface import Kernels, Saved, cast, out_dtype, wide
 from ..planning.plans import RingPlan, Step
 from . import rows
 from .profiling import profiled
@@ -33,6 +34,23 @@ def forward(
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(dtype) if merges else dtype)
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float64 if merges else wide(q.dtype))
 
+    if plan.steps:
+        _visit(q, k, v, plan, ranks, kernels, out, lse)
+    else:
+        kernels.forward(q, k, v, plan.own, out, lse, carry=False)
+    return cast(out, dtype), cast(lse, wide(q.dtype))
+
+
+def _visit(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: RingPlan,
+    ranks: Ranks,
+    kernels: Kernels,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
     keys = _Keys(k, v, plan)
     for phase, block in enumerate([plan.own, *(step.block for step in plan.steps)]):
         with profiled("forward step", phase):
@@ -40,8 +58,6 @@ def forward(
             if block:
                 kernels.forward(q, *keys.held(phase), block, out, lse, carry=phase > 0)
             transfers.wait()
-    del keys, transfers  # Frees the buffers before the result is allocated.
-    return out.to(dtype), lse.to(wide(q.dtype))
 
 
 def backward(
@@ -75,18 +91,25 @@ def _circulate(
     dq: Tensor,
 ) -> tuple[Tensor, Tensor]:
     keys, sums = _Keys(k, v, plan), _Buffers(k, v, plan, dq.dtype)
-    home = sums.get("home", k.shape[1])
     early, late = plan.own.early_and_late
-    steps = [Step(early), *plan.steps, Step(late)]
-    before, leaving = Step(), home
+    steps = [*plan.steps, Step(late)]
 
-    for phase, step in enumerate(steps):
+    with profiled("backward step", 0):
+        transfers = ranks.post(*keys.messages(0))
+        # Own keys' gradients wait here for the last phase: at first, only those of the early block.
+        own = [x[:, : len(early.keys)] for x in (k, v)]
+        home = [x.new_empty(x.shape, dtype=dq.dtype) for x in own]
+        kernels.backward(saved, own[0], own[1], early, dq, *home)
+        transfers.wait()
+
+    before, part = Step(), sums.get(0, 0)
+    for phase, step in enumerate(steps, 1):
         with profiled("backward step", phase):
             sends, receives = keys.messages(phase)
             count = len(step.block.keys) if step.block else 0
             so_far = arrived = None
             if key_grads and before.sums_to is not None:
-                sends.append(Message(leaving.flat, before.sums_to, _SUMS_TAG))
+                sends.append(Message(part.flat, before.sums_to, _SUMS_TAG))
             if key_grads and step.sums_from is not None:
                 so_far = sums.get("in", count)
                 receives.append(Message(so_far.flat, step.sums_from, _SUMS_TAG))
@@ -95,7 +118,7 @@ def _circulate(
                 receives.append(Message(arrived.flat, before.collect.peer, _SUMS_TAG))
             transfers = ranks.post(sends, receives)
 
-            part = sums.get(phase % 2, count) if phase else home
+            part = sums.get(phase % 2, count)
             if step.block:
                 kernels.backward(saved, *keys.held(phase), step.block, dq, part.k, part.v)
             transfers.wait()
@@ -103,11 +126,15 @@ def _circulate(
             if so_far:
                 part.flat.add_(so_far.flat)
             if arrived and before.collect:
-                rows.add(home.k, before.collect.rows, arrived.k)
-                rows.add(home.v, before.collect.rows, arrived.v)
-            before, leaving = step, part
-    home.flat.add_(leaving.flat)
-    return home.k, home.v
+                if step is not steps[-1] and (missing := k.shape[1] - home[0].shape[1]):
+                    home = [F.pad(x, (0, 0, 0, 0, 0, missing)) for x in home]
+                targets = part[1:] if step is steps[-1] else home
+                for target, source in zip(targets, arrived[1:], strict=True):
+                    rows.add(target, before.collect.rows, source)
+            before = step
+    for total, x in zip(part[1:], home, strict=True):
+        total[:, : x.shape[1]].add_(x)
+    return part.k, part.v
 
 
 class _Pair(NamedTuple):

@@ -42,7 +42,7 @@ def unusable(x: object) -> str | None:
         return "is nested or sparse; pass a dense tensor"
     if hasattr(x, "device_mesh"):
         return "is a DTensor; pass its to_local()"
-    if x.device.type == "meta":  # An op would be skipped, and return uninitialised memory.
+    if x.is_meta:  # An op would be skipped, and return uninitialised memory.
         return "is on the meta device; pass a tensor that has values"
     if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
         return "has a forward-mode tangent, which is not supported; use reverse mode"

@@ -96,12 +96,16 @@ class Spans:
         return Spans(ended, begun, len(self.first))
 
     def split(self, share: float) -> tuple["Spans", "Spans"]:
-        """The same pairs: in the earlier rows about `share` of them, and the rest in the later."""
+        """The same pairs: in the earlier rows about `share` of them, and the rest in the later.
+
+        The first part ends with the last column that it needs.
+        """
         early = np.cumsum(self.stop - self.first, dtype=np.int64) <= share * self.pairs
         edges = self.first, self.stop
-        first, stop = (np.where(early, edge, np.int32(self.columns)) for edge in edges)
+        needed = self.stop[early & (self.stop > self.first)].max(initial=0)
+        first, stop = (np.where(early, np.minimum(edge, needed), needed) for edge in edges)
         late_first, late_stop = (np.where(early, np.int32(0), edge) for edge in edges)
-        return Spans(first, stop, self.columns), Spans(late_first, late_stop, self.columns)
+        return Spans(first, stop, int(needed)), Spans(late_first, late_stop, self.columns)
 
     def tiled(self, size: int) -> "Tiling":
         """Cut the rows into tiles of `size`."""
@@ -145,5 +149,7 @@ class Block:
 
     @cached_property
     def early_and_late(self) -> tuple["Block", "Block"]:
-        early, late = (Block(self.queries, self.keys, x) for x in self.spans.split(EARLY_SHARE))
-        return early, late
+        """The early block has only the leading keys."""
+        early, late = self.spans.split(EARLY_SHARE)
+        keys = self.keys[: early.columns]
+        return Block(self.queries, keys, early), Block(self.queries, self.keys, late)
