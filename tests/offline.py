@@ -41,13 +41,13 @@ class Report(NamedTuple):
 
 
 @contextlib.contextmanager
-def compiling(capability):
+def compiling(capability, multiprocessors=1):
     """Launches on CPU tensors compile their kernel into the yielded list, and do not run it."""
     kernels, run = [], JITFunction.run
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = capability  # Kernels are cached by device.
-    card = Card(divmod(capability, 10), 1, SHARED_MEMORY[capability] * 1024)
+    card = Card(divmod(capability, 10), multiprocessors, SHARED_MEMORY[capability] * 1024)
 
     def compile_only(self, *args, **kwargs):
         kernels.append(run(self, *args, **{**kwargs, "warmup": True}))

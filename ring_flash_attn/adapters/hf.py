@@ -5,6 +5,8 @@ outlives a call, and checkpointing replays them with the rest.
 """
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -18,7 +20,7 @@ from ..parallel.transport import Ranks, group_name
 from ..training import _Split
 from .hf_limits import check_layer_arguments, check_model
 
-__all__ = ["parallelize", "unparallelize"]
+__all__ = ["call_with", "parallelize", "unparallelize"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,6 +84,21 @@ def unparallelize(model: Model) -> Model:
     return model
 
 
+def call_with(model: Any, attend: Callable[..., Tensor], **inputs: Any) -> Any:
+    """`model(**inputs)` of a parallelized model, whose layers call `attend` and not `attention`.
+
+    `attend` gets q, k and v as `[batch, tokens, heads, size]`, and the layer's `causal`, `window`,
+    `scale`, `softcap`, `sinks` and `dropout_p` by name. `inputs` must hold `position_ids`.
+    """
+    if not hasattr(_models(model)[0], _STATE):
+        raise ValueError(f"model is a {type(model).__name__}; call parallelize(model) first")
+    if inputs.get("position_ids") is None:
+        raise ValueError("position_ids is None; pass each token's position in its whole sequence")
+    if inputs.get("attention_mask") is not None:
+        raise ValueError("attention_mask is given, but only attend decides what a token sees")
+    return model(**_with_attention(attend, inputs))
+
+
 class _Undo(NamedTuple):
     implementation: str
     hook: Any
@@ -133,28 +150,35 @@ class _Entry:
                 f"the batch is split over ranks {split.members}, but the model over "
                 f"{self.members}; pass the same group to shard_batch and parallelize"
             )
-        if kwargs.get("labels") is not None:
-            raise ValueError(
-                "labels is given, which the model would shift within this rank's shard; "
-                "pass it to shard_batch, and call batch.loss(logits)"
-            )
-        for name in ("use_cache", "cache", "past_key_values"):
-            if kwargs.get(name) is not None and kwargs[name] is not False:
-                raise ValueError(f"{name} is given, but a shard has no cache; leave it out")
-        return args, {
-            **kwargs,
-            # Without a mask, transformers would wait for the GPU to seek documents in the shard.
-            "attention_mask": torch.ones_like(kwargs["position_ids"], dtype=torch.bool),
-            "use_cache": False,
-            _NAME: _Options({"layout": split.layout, **self.options}),
-        }
+        return args, _with_attention(
+            partial(attention, layout=split.layout, **self.options), kwargs
+        )
 
 
-class _Options:
+def _with_attention(attend: Callable[..., Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A model's keyword arguments, with which its layers call `attend`."""
+    if kwargs.get("labels") is not None:
+        raise ValueError(
+            "labels is given, which the model would shift within this rank's shard; "
+            "pass it to shard_batch, and call batch.loss(logits)"
+        )
+    for name in ("use_cache", "cache", "past_key_values"):
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise ValueError(f"{name} is given, but a shard has no cache; leave it out")
+    return {
+        **kwargs,
+        # Without a mask, transformers would wait for the GPU to seek documents in the shard.
+        "attention_mask": torch.ones_like(kwargs["position_ids"], dtype=torch.bool),
+        "use_cache": False,
+        _NAME: _Attention(attend),
+    }
+
+
+class _Attention:
     """Opaque, so that wrappers which walk a layer's arguments leave it alone."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        self.attend = attend
 
 
 class _Mask:
@@ -210,7 +234,7 @@ def _attend(
             f"{layer} has {refusal}, which cannot be sharded; "
             "use a model whose attention is causal, with or without a sliding window"
         )
-    out = attention(
+    out = kwargs[_NAME].attend(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
@@ -220,7 +244,6 @@ def _attend(
         softcap=softcap or 0.0,
         sinks=s_aux,
         dropout_p=dropout,
-        **kwargs[_NAME].values,
     )
     return out, None
 

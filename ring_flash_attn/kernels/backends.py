@@ -16,12 +16,19 @@ _MODULES = {"hopper": "hopper", "vendor": "vendor", "triton": "portable", "torch
 NAMES = ("auto", *_MODULES)
 
 
-def choose(name: str, q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> Backend:
+def choose(
+    name: str,
+    q: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    deterministic: bool,
+    among: tuple[str, ...] = NAMES[1:],
+) -> Backend:
     """The named back end or an error. For "auto", the fastest one that can do the call."""
     if name == "auto" and not q.is_cuda:
         name = "torch"
     guard = False
-    for candidate in _MODULES if name == "auto" else [name]:
+    for candidate in among if name == "auto" else [name]:
         backend = _load(candidate)
         if isinstance(backend, Exception):
             refusal: str | None = f"does not load here ({backend})"

@@ -1,0 +1,252 @@
+"""Time one decode step on one GPU, beside cuDNN, FlashAttention-2 and FlashAttention-3.
+
+    pip install fa3-fwd==0.0.3    # Optional: FlashAttention-3's forward.
+    python benchmarks/decode.py --json decode.json --plot decode.png
+
+Every contestant runs as a CUDA graph of calls, one after the other, which go round enough caches
+that none is found in L2. A rate counts the bytes of K and V. A peer is tried in several forms and
+races in its fastest; it may take the whole cache as valid, while ours reads the lengths.
+"""
+
+import argparse
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import plots
+import timing
+from ring_flash_attn import decode_attention, reference
+from ring_flash_attn.kernels.decode import Result, Share
+from ring_flash_attn.kernels.interface import Scoring
+
+OURS, LARGE_TILE = "ours", "ours, 128 rows"
+PEERS = CUDNN, FLASH_2, FLASH_3 = "cuDNN", "FlashAttention-2", "FlashAttention-3"
+SIZE, DTYPE = 128, torch.bfloat16
+ROTATION = 2**28  # Bytes that a graph reads before it returns to a cache: five times an H100's L2.
+MEAN_TARGET, CELL_TARGET, COPY_TARGET = 1.1, 0.95, 0.9
+
+
+class Cell(NamedTuple):
+    batch: int
+    keys: int
+    heads: int = 8
+    kv_heads: int = 1
+
+    @property
+    def bytes(self) -> int:
+        return 2 * self.batch * self.keys * self.kv_heads * SIZE * DTYPE.itemsize
+
+    @property
+    def name(self) -> str:
+        return f"{self.batch} x {self.keys}"
+
+
+GRID = [Cell(batch, 256 << n) for batch in (16, 32, 64, 128) for n in range(6)]
+LONG = [Cell(1, 2**17, 32, 8), Cell(1, 2**20, 32, 8)]
+
+
+class Form(NamedTuple):
+    """One way to call a contestant. Tensors are [batch, tokens, heads, size]."""
+
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    head_major: bool = False  # A head's tokens lie side by side in memory.
+
+
+def forms(cell: Cell) -> dict[str, dict[str, Form]]:
+    lengths = torch.full((cell.batch,), cell.keys, dtype=torch.int32, device="cuda")
+    found = {OURS: {"": Form(partial(decode_attention, cache_seqlens=lengths))}}
+    for name, backend in (CUDNN, SDPBackend.CUDNN_ATTENTION), (FLASH_2, SDPBackend.FLASH_ATTENTION):
+        found[name] = {
+            "enable_gqa": Form(partial(sdpa, backend, False)),
+            "group as queries": Form(partial(sdpa, backend, True)),
+        }
+    if module := next(
+        filter(importlib.util.find_spec, ["flash_attn_interface", "fa3_fwd_interface"]), None
+    ):
+        attend = partial(importlib.import_module(module).flash_attn_with_kvcache, pack_gqa=True)
+        found[FLASH_3] = {
+            "own splits": Form(attend),
+            "own splits, lengths": Form(partial(attend, cache_seqlens=lengths)),
+        }
+        if cell.batch > 1:
+            found[FLASH_3]["no splits"] = Form(partial(attend, num_splits=1))
+    if cell.kv_heads > 1:
+        for each in (found[name] for name in PEERS if name in found):
+            each |= {f"{name}, head-major": Form(x.attend, True) for name, x in each.items()}
+    found[LARGE_TILE] = {
+        f"{programs} programs": Form(partial(large_tile, lengths, programs))
+        for programs in (32, 64, 128)
+    }
+    return found
+
+
+def sdpa(backend: SDPBackend, fold: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """With `fold`, the query heads of a group are passed as the queries of one head."""
+    rows = q.view(len(q), k.shape[2], -1, SIZE) if fold else q.transpose(1, 2)
+    with sdpa_kernel(backend):
+        out = F.scaled_dot_product_attention(
+            rows, k.transpose(1, 2), v.transpose(1, 2), enable_gqa=not fold
+        )
+    return out  # Its heads are in order either way, and no copy should be timed.
+
+
+def large_tile(lengths: Tensor, programs: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Our kernel with the query tile, and the warps, that suit training."""
+    from ring_flash_attn.kernels.decode.portable import Config, attend
+
+    config = Config(128, 64, 8, 4, splits=max(1, programs // (len(q) * k.shape[2])))
+    result = Result(torch.empty_like(q), q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32))
+    attend(q, Share(k, v, lengths), Scoring(SIZE**-0.5), result, config)
+    return result.out
+
+
+class Bench:
+    """Random memory, from which all caches are cut, and graphs that read them."""
+
+    def __init__(self, cells: list[Cell]) -> None:
+        count = max(2 * ROTATION, *(cell.bytes for cell in cells)) // DTYPE.itemsize
+        self.memory = torch.randn(count, dtype=DTYPE, device="cuda")
+        self.stream = torch.cuda.Stream()
+
+    def inputs(self, cell: Cell, head_major: bool = False) -> list[tuple[Tensor, Tensor, Tensor]]:
+        copies = -(-ROTATION // cell.bytes)
+        q = self.memory[-cell.batch * cell.heads * SIZE :].view(cell.batch, 1, cell.heads, SIZE)
+        middle = (cell.kv_heads, cell.keys) if head_major else (cell.keys, cell.kv_heads)
+        caches = self.memory[: copies * cell.bytes // DTYPE.itemsize]
+        caches = caches.view(copies, 2, cell.batch, *middle, SIZE)
+        return [(q, k, v) for k, v in (caches.transpose(3, 4) if head_major else caches)]
+
+    def check(self, name: str, cell: Cell, form: Form) -> None:
+        """The accuracy rule, on the last K/V head of the last sequence."""
+        q, k, v = self.inputs(cell, form.head_major)[0]
+        group = cell.heads // cell.kv_heads
+        found = form.attend(q, k, v).reshape(q.shape)[-1, 0, -group:]
+
+        def expected(dtype: torch.dtype) -> dict[str, Tensor]:
+            scores = q[-1, 0, -group:].to(dtype) * SIZE**-0.5 @ k[-1, :, -1].to(dtype).T
+            return {"out": scores.softmax(1) @ v[-1, :, -1].to(dtype)}
+
+        verdict = reference.judge({"out": found}, expected(torch.float64), expected(DTYPE))["out"]
+        if not verdict.passed:
+            raise ArithmeticError(f"{name} breaks the accuracy rule on {cell.name}: {verdict}")
+
+    def timer(self, cell: Cell, form: Form) -> Callable[[float], float]:
+        """From the seconds to spend, to the milliseconds of one call."""
+        inputs, graph = self.inputs(cell, form.head_major), torch.cuda.CUDAGraph()
+        if cell.bytes < 2**31:  # Enough work that the gap between replays does not count.
+            inputs *= -(-8 // len(inputs))
+        # `torch.cuda.graph` would empty the allocator's cache, which takes longer than the timing.
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin()
+            try:
+                for tensors in inputs:
+                    form.attend(*tensors)
+            finally:
+                graph.capture_end()
+        graph.replay()
+        return lambda seconds: timing.milliseconds(graph.replay, seconds, seconds) / len(inputs)
+
+    def copy_rate(self) -> float:
+        """GB/s, of the bytes read and the bytes written."""
+        source = self.memory[: 2**29]
+        target = torch.empty_like(source)
+        return (
+            2 * source.nbytes / timing.milliseconds(lambda: target.copy_(source), 0.05, 0.1) / 1e6
+        )
+
+
+def measure(bench: Bench, cell: Cell, rounds: int, seconds: float) -> dict[str, dict[str, Any]]:
+    timers, chosen = {}, {}
+    for name, candidates in forms(cell).items():
+        timing.progress(f"{cell.name}: {name}")
+        ready = {}
+        for label, form in candidates.items():
+            try:
+                bench.check(name, cell, form)
+                ready[label] = bench.timer(cell, form)
+            except (RuntimeError, ArithmeticError) as error:
+                if name not in PEERS:
+                    raise
+                print(f"{name} ({label}) is left out of {cell.name}: {str(error).splitlines()[0]}")
+        if ready:
+            chosen[name] = min(ready, key=lambda label: ready[label](seconds / 4))
+            timers[name] = partial(ready[chosen[name]], seconds)
+    return {
+        name: {"us": 1e3 * ms, "gbs": cell.bytes / ms / 1e6, "spread": spread, "form": chosen[name]}
+        for name, (ms, spread) in timing.race(timers, rounds).items()
+    }
+
+
+def lead(figures: dict[str, dict[str, Any]], rivals: tuple[str, ...] = PEERS) -> float:
+    """Our speed over that of the fastest rival."""
+    return min(figures[name]["us"] for name in rivals if name in figures) / figures[OURS]["us"]
+
+
+def report(results: dict[Cell, dict[str, dict[str, Any]]], copy_rate: float) -> str:
+    """A Markdown table in GB/s, and how it compares with the targets."""
+    names = [n for n in (OURS, *PEERS, LARGE_TILE) if any(n in x for x in results.values())]
+    lines = [["batch x keys", "our µs", *names, "ours / best peer"], ["--:"] * (len(names) + 3)]
+    for cell, x in results.items():
+        rates = [f"{x[name]['gbs']:,.0f}" if name in x else "" for name in names]
+        lines.append([cell.name, f"{x[OURS]['us']:.1f}", *rates, f"{lead(x):.2f}"])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ["| " + " | ".join(map(str.rjust, line, widths)) + " |" for line in lines]
+
+    def judge(what: str, value: float, target: float) -> None:
+        text.append(
+            f"{what}: {value:.3f}, target {target}: {'met' if value >= target else 'missed'}"
+        )
+
+    text.append(f"\nA copy runs at {copy_rate:,.0f} GB/s")
+    grid = {cell: x for cell, x in results.items() if cell in GRID}
+    leads = {cell.name: lead(x) for cell, x in results.items()}
+    judge("Geometric mean over the grid", geometric_mean(map(lead, grid.values())), MEAN_TARGET)
+    judge(f"Worst cell ({min(leads, key=leads.get)})", min(leads.values()), CELL_TARGET)
+    for cell in dict.fromkeys(max(cells, key=lambda x: x.bytes) for cells in (grid, results)):
+        judge(f"{cell.name} over the copy", results[cell][OURS]["gbs"] / copy_rate, COPY_TARGET)
+    gain = geometric_mean(lead(x, (LARGE_TILE,)) for x in grid.values())
+    text.append(f"The small query tile over one of 128 rows, on the grid: {gain:.2f}x")
+    return "\n".join(text)
+
+
+def panels(results: dict[Cell, dict[str, dict[str, Any]]]) -> list[plots.Panel]:
+    rates: dict[str, dict[str, dict[int, float]]] = {}
+    for cell, figures in results.items():
+        title = f"batch {cell.batch}, {cell.heads}/{cell.kv_heads} heads of {SIZE}"
+        for name, x in figures.items():
+            rates.setdefault(title, {}).setdefault(name, {})[cell.keys] = x["gbs"]
+    return [plots.Panel(title, "GB/s", values, "keys") for title, values in rates.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.01, help="to settle, and again to time")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    print(*(f"{name} {x};" for name, x in timing.machine().items()))
+
+    bench = Bench(GRID + LONG)
+    copy_rate = bench.copy_rate()
+    results = {cell: measure(bench, cell, args.rounds, args.seconds) for cell in GRID + LONG}
+    print(report(results, copy_rate), flush=True)
+    timing.save(args.json, {cell.name: x for cell, x in results.items()}, copy_gbs=copy_rate)
+    plots.draw(args.plot, panels(results), "bf16, one query, under CUDA graphs.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""One decode step: each rank attends to its own share, and all merge everybody's parts.
+
+An agreement would cost more than the step. So a rank that refuses its input still sends a part,
+one that no result can be made of, and the others do not wait for it in vain.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ..kernels import decode as kernels
+from ..kernels.decode import Result, Share
+from ..kernels.interface import Scoring, wide
+from ..op.call import Arguments
+from ..op.examine import check_heads, check_like, check_types
+from ..parallel.transport import Ranks
+from .checks import autocast_to, check_queries, read_inputs
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Reader = Callable[[Tensor, Arguments], Share]
+
+_REFUSED = torch.inf  # As an lse, it merges to NaN, and no scores give it.
+
+
+class Options(NamedTuple):
+    """As the caller gave them."""
+
+    scale: Any
+    softcap: Any
+    sinks: Any
+    backend: Any
+    return_lse: Any
+
+
+def eager(function: Function) -> Function:
+    """Keeps torch.compile out, which could trace neither the errors nor the launches."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # Asked late: `disable` imports all of the compiler.
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return cast(Function, wrapper)
+
+
+def step(
+    q: Any, v: Any, read: Reader, names: tuple[str, str], options: Options, ranks: Ranks
+) -> Any:
+    """`read` checks and returns this rank's share, whose K and V are called `names`."""
+    (q,) = read_inputs(Arguments(), q=q)
+    check_queries(q)
+    ranks.check_device(q.device, "q", point_to_point=False)
+    try:
+        q, share, scoring, backend = _examine(q, read, names, options)
+    except ValueError:
+        if ranks.size > 1:
+            size = v.shape[-1] if isinstance(v, Tensor) and v.dim() else q.shape[3]
+            _exchange(kernels.new_parts(1, q, size).fill_(_REFUSED), ranks)
+        raise
+
+    (batch, queries, heads, _), size = q.shape, share.v.shape[3]
+    out = q.new_empty((batch, queries, heads, size))
+    lse = q.new_empty((batch, heads, queries), dtype=wide(q.dtype))
+    if batch and ranks.size == 1:
+        backend.attend(q, share, scoring, Result(out, lse))
+    elif batch:
+        mine = kernels.new_parts(1, q, size)
+        backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
+        parts = _exchange(mine, ranks)
+        _check_refusals(parts, size)
+        backend.combine(parts, size, scoring.sinks, Result(out, lse))
+    return (out, lse) if options.return_lse else out
+
+
+def _examine(
+    q: Tensor, read: Reader, names: tuple[str, str], options: Options
+) -> tuple[Tensor, Share, Scoring, kernels.Backend]:
+    arguments = Arguments()
+    scale, softcap = arguments.scale(options.scale), arguments.softcap(options.softcap)
+    name = arguments.choice("backend", options.backend, kernels.NAMES)
+    arguments.flag("return_lse", options.return_lse)
+    share, sinks = read(q, arguments), options.sinks
+
+    q = autocast_to(share.k.dtype, q)
+    check_types(q=q, **{names[0]: share.k, names[1]: share.v})
+    check_heads(q, share.k, share.v, ("q", *names))
+    if sinks is not None:
+        (sinks,) = read_inputs(arguments, sinks=sinks)
+        check_like("sinks", sinks, (q.shape[2],), q.device)
+        sinks = sinks.contiguous()
+    scoring = Scoring(q.shape[3] ** -0.5 if scale is None else scale, softcap, sinks=sinks)
+    return q, share, scoring, kernels.choose(name, q, share.v, scoring)
+
+
+def _exchange(mine: Tensor, ranks: Ranks) -> Tensor:
+    """An all-gather, since an all-reduce would need the largest lse first: a second round."""
+    parts = mine.new_empty((ranks.size, *mine.shape[1:]))
+    if parts.numel():
+        ranks.all_gather_now(parts, mine)
+    return parts
+
+
+def _check_refusals(parts: Tensor, size: int) -> None:
+    if parts.device.type == "cpu":  # Elsewhere, reading them would wait for the device.
+        if refused := (parts[:, 0, 0, 0, size] == _REFUSED).nonzero()[:, 0].tolist():
+            raise ValueError(
+                f"rank {refused[0]} of the group refused its input; see the error there"
+            )

@@ -1,0 +1,70 @@
+"""A few queries over one rank's share of a K/V cache: what is asked of a back end.
+
+A *part* is the result over some of the keys, in the wide type, as `[batch, queries, heads, width]`.
+Each row holds `out`, then its `lse`, then padding, so that a rank's part travels as one message.
+"""
+
+import functools
+import importlib
+from typing import NamedTuple, Protocol, cast
+
+from torch import Tensor
+
+from .. import backends
+from ..interface import Scoring, wide
+
+_MODULES = {"triton": "portable", "torch": "plain"}
+NAMES = ("auto", *_MODULES)
+
+
+class Share(NamedTuple):
+    """A rank's keys and values, and the rows [first, stop) that each query sees of them.
+
+    A `stop` or a page number that is out of range makes its sequence's results NaN.
+    """
+
+    k: Tensor  # [batch, rows, heads, size] or, with a table, [pages, page size, heads, size]
+    v: Tensor
+    stop: Tensor  # [batch] or, with `first`, [batch, queries]
+    first: Tensor | None = None  # Has the strides of `stop`.
+    block_table: Tensor | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The rows that a sequence can have."""
+        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+
+class Result(NamedTuple):
+    """Where a result goes. Without `lse`, `out` is a part. Both are contiguous."""
+
+    out: Tensor
+    lse: Tensor | None = None
+
+
+class Backend(Protocol):
+    def attend(self, q: Tensor, share: Share, scoring: Scoring, result: Result) -> None:
+        """Never waits for the device."""
+
+    def combine(self, parts: Tensor, size: int, sinks: Tensor | None, result: Result) -> None:
+        """Merge parts, stacked along dimension 0, whose `out` has `size`. The order is fixed."""
+
+
+def part_width(size: int) -> int:
+    """Keeps the rows aligned to 16 bytes."""
+    return size // 4 * 4 + 4
+
+
+def new_parts(count: int, q: Tensor, size: int) -> Tensor:
+    return q.new_empty((count, *q.shape[:3], part_width(size)), dtype=wide(q.dtype))
+
+
+def choose(name: str, q: Tensor, v: Tensor, scoring: Scoring) -> Backend:
+    """Each of these back ends can do what its namesake for training can."""
+    namesake = backends.choose(name, q, v, scoring, deterministic=True, among=NAMES[1:])
+    return _load(_MODULES[backends.name_of(namesake)])
+
+
+@functools.cache
+def _load(module: str) -> Backend:
+    return cast(Backend, importlib.import_module(f".{module}", __package__))

@@ -1,0 +1,204 @@
+"""The decode kernels. One attends to a split of a sequence's keys; the other combines parts."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..device import INF, NO_MAX, merge
+from ..portable.scores import scores_of
+from ..portable.tiles import dot, load_tile, padded, zeros
+from . import part_width
+
+_padded, _part_width = map(triton.constexpr_function, (padded, part_width))
+
+
+class Spans(NamedTuple):
+    """`Share.first` and `Share.stop`, and their strides."""
+
+    first: Any
+    stop: Any
+    batch: Any
+    query: Any
+
+
+class Pages(NamedTuple):
+    """A block table, its strides, and the number of pages that exist."""
+
+    table: Any
+    batch: Any
+    entry: Any
+    total: Any
+
+
+@triton.jit(
+    do_not_specialize=["batches", "queries", "capacity"], do_not_specialize_on_alignment=["sinks"]
+)
+def attend_kernel(
+    q_view,
+    k_view,
+    v_view,
+    spans,
+    pages,
+    f,
+    sinks,
+    out_ptr,
+    lse_ptr,
+    batches,
+    queries,
+    capacity,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILES: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    # Programs that read the same rows of the cache are neighbours.
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    lane, members = tl.program_id(0) // TILES, tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    batch, kv_head = (lane // KV_HEADS).to(tl.int64), lane % KV_HEADS
+    query, head = members // GROUP, kv_head * GROUP + members % GROUP
+    _take_turn(EARLY)
+
+    first, stop, start, end, broken = _load_spans(spans, batch, query, queries, capacity)
+    q = load_tile(q_view, batch, head, query, queries, SIZE)
+
+    top = tl.full([ROWS], NO_MAX, tl.float32)
+    # The warps of a small tile share its rows, and would have to meet for every sum along one.
+    totals = tl.zeros([ROWS, KEYS if ROWS == 16 else 1], tl.float32)
+    acc = zeros(ROWS, V_SIZE)
+    # The splits take tiles of keys in turn, which shares out any length evenly.
+    for at in range(start + split * KEYS, end, splits * KEYS):
+        keys = at + tl.arange(0, KEYS)
+        page, row, rows = batch, keys, end
+        if pages is not None:
+            page, exists = _load_pages(pages, batch, keys // PAGE_SIZE, keys < end)
+            row, rows = keys % PAGE_SIZE, tl.where(exists & (keys < end), PAGE_SIZE, 0)
+        k = load_tile(k_view, page, kv_head, row, rows, SIZE)
+        v = load_tile(v_view, page, kv_head, row, rows, V_SIZE)
+        scores, _ = scores_of(dot(q, tl.trans(k)), f, None)
+        seen = (keys < end)[None, :]
+        if spans.first is not None:
+            seen &= (keys[None, :] >= first[:, None]) & (keys[None, :] < stop[:, None])
+        scores = tl.where(seen, scores, -INF)
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        decay, weights = tl.exp(top - new_top)[:, None], tl.exp(scores - new_top[:, None])
+        top = new_top
+        totals = totals * decay + (weights if ROWS == 16 else tl.sum(weights, 1, keep_dims=True))
+        acc = dot(weights, v, acc * decay)
+
+    if pages is not None:
+        broken |= _lacks_a_page(pages, batch, tl.cdiv(end, PAGE_SIZE))
+    total = tl.where(broken, float("nan"), tl.sum(totals, 1))
+    where = _Rows((split * batches + batch), query, queries, head, KV_HEADS * GROUP)
+    _finish(acc, top, total, sinks, out_ptr, lse_ptr, where, V_SIZE)
+
+
+@triton.jit(
+    do_not_specialize=["count", "queries", "heads"], do_not_specialize_on_alignment=["sinks"]
+)
+def combine_kernel(
+    parts,
+    sinks,
+    out_ptr,
+    lse_ptr,
+    count,
+    queries,
+    heads,
+    SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """A program owns one query of one head. A part counts as a key whose score is its lse."""
+    row, columns = tl.program_id(0), tl.arange(0, _padded(SIZE))[None, :]
+    token, head = row // heads, tl.full([1], row % heads, tl.int32)
+    batch, query = (token // queries).to(tl.int64), tl.full([1], token % queries, tl.int32)
+    _take_turn(EARLY)
+
+    top, total, acc = tl.full([1], NO_MAX, tl.float32), tl.zeros([1], tl.float32), zeros(1, SIZE)
+    for at in range(0, count, PARTS):
+        part = at + tl.arange(0, PARTS)
+        starts = parts + (part.to(tl.int64) * tl.num_programs(0) + row) * _part_width(SIZE)
+        lse = tl.load(starts + SIZE, part < count, -INF)
+        out = tl.load(starts[:, None] + columns, (part < count)[:, None] & (columns < SIZE), 0.0)
+        new_top = tl.maximum(top, tl.max(lse))
+        decay, weights = tl.exp(top - new_top), tl.exp(lse - new_top)
+        top, total = new_top, total * decay + tl.sum(weights)
+        acc = acc * decay[:, None] + tl.sum(out * weights[:, None], 0, keep_dims=True)
+    _finish(
+        acc, top, total, sinks, out_ptr, lse_ptr, _Rows(batch, query, queries, head, heads), SIZE
+    )
+
+
+class _Rows(NamedTuple):
+    """Where a tile's rows lie in a result. `query` and `head` are vectors."""
+
+    batch: Any
+    query: Any
+    queries: Any
+    head: Any
+    heads: Any
+
+
+@triton.jit
+def _take_turn(EARLY: tl.constexpr):
+    """Wait for the kernel before, then let the next be set up. No memory is touched until then."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _load_spans(spans, batch, query, queries, capacity):
+    """Each query's span, their union, and whether one is out of range, which empties the union."""
+    if spans.first is None:
+        first, stop = 0, tl.load(spans.stop + batch * spans.batch)
+        start, end = first, stop
+    else:
+        at = batch * spans.batch + tl.minimum(query, queries - 1) * spans.query
+        first, stop = tl.load(spans.first + at), tl.load(spans.stop + at)
+        start, end = tl.min(first), tl.max(stop)
+    broken = (end < 0) | (end > capacity)
+    return first, stop, start, tl.where(broken, start, end).to(tl.int32), broken
+
+
+@triton.jit
+def _load_pages(pages, batch, entries, used):
+    page = tl.load(pages.table + batch * pages.batch + entries.to(tl.int64) * pages.entry, used, 0)
+    return page, (page >= 0) & (page < pages.total)
+
+
+@triton.jit
+def _lacks_a_page(pages, batch, stop):
+    """A pass of its own, as in the main loop the answer would have to change layouts each time."""
+    lacks = tl.zeros([256], tl.int32)
+    for at in range(tl.program_id(1) * 256, stop, tl.num_programs(1) * 256):
+        entries = at + tl.arange(0, 256)
+        _, exists = _load_pages(pages, batch, entries, entries < stop)
+        lacks |= (entries < stop) & ~exists
+    return tl.max(lacks) > 0
+
+
+@triton.jit
+def _finish(acc, top, total, sinks, out_ptr, lse_ptr, at, SIZE: tl.constexpr):
+    """Count the sinks, normalise, and store a `Result`."""
+    sink = tl.full(top.shape, -INF, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + at.head).to(tl.float32)
+    factor, _, lse = merge(top, total, sink)
+
+    rows, live = (at.batch * at.queries + at.query) * at.heads + at.head, at.query < at.queries
+    if lse_ptr is None:
+        out_ptr += rows * _part_width(SIZE)
+        tl.store(out_ptr + SIZE, lse, live)
+    else:
+        out_ptr += rows * SIZE
+        tl.store(lse_ptr + (at.batch * at.heads + at.head) * at.queries + at.query, lse, live)
+    columns = tl.arange(0, _padded(SIZE))[None, :]
+    tl.store(out_ptr[:, None] + columns, acc * factor[:, None], live[:, None] & (columns < SIZE))

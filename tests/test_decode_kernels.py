@@ -1,0 +1,59 @@
+"""The decode kernels, compiled for real cards with no GPU."""
+
+import pytest
+import torch
+
+from decode_cases import Step
+from ring_flash_attn.kernels.decode import Result, Share
+from ring_flash_attn.kernels.interface import Scoring
+
+pytest.importorskip("triton")
+import offline
+from ring_flash_attn.kernels.decode import portable
+
+BF16 = Step(((5, 9),), rows=4096, dtype=torch.bfloat16, heads=8, kv_heads=1, size=128)
+
+
+def compiled(step, capability=90, spans=False):
+    x = step.arguments(0)
+    q, share = x["q"], Share(x["k_cache"], x["v_cache"], x["cache_seqlens"], None, x["block_table"])
+    if spans:
+        stop = share.stop[:, None].repeat(1, step.queries)
+        share = share._replace(first=torch.zeros_like(stop), stop=stop)
+    out, lse = q.new_zeros((*q.shape[:3], share.v.shape[3])), torch.zeros(q.shape[:3]).mT
+    with offline.compiling(capability, multiprocessors=132) as kernels:
+        portable.attend(q, share, Scoring(0.1, step.softcap, sinks=x["sinks"]), Result(out, lse))
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("capability", "changes", "spans"),
+    [
+        (90, {"queries": 16, "softcap": 30.0, "sinks": True}, True),
+        (90, {"queries": 16, "size": 256, "page_size": 16}, False),
+        (80, {"size": 192, "v_size": 128, "dtype": torch.float16}, True),
+        (86, {"queries": 16, "size": 256}, True),
+        (86, {"queries": 16, "size": 64, "page_size": 5}, False),
+        (89, {"size": 256, "dtype": torch.float32}, False),
+        (120, {"page_size": 64}, False),
+    ],
+)
+def test_the_kernels_fit_the_shared_memory(capability, changes, spans):
+    for kernel in compiled(BF16.but(**changes), capability, spans):
+        assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability] * 1024, kernel.name
+        assert ".tf32" not in kernel.asm["ptx"]
+        assert ("griddepcontrol" in kernel.asm["ptx"]) == (capability >= 90)
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_keys_arrive_by_wide_asynchronous_copies_and_only_after_the_wait(page_size):
+    attend, combine = map(offline.inspect, compiled(BF16.but(page_size=page_size)))
+    assert "LDGSTS.E.BYPASS.128" in attend.sass
+    for report in (attend, combine):
+        assert not report.spilled and not report.warnings
+        assert report.sass.index("ACQBULK") < report.sass.index(" LDG")
+
+
+def test_a_growing_cache_needs_no_new_kernels():
+    steps = [BF16.but(lengths=((n,) * 9,), rows=2048 + n) for n in (0, 1, 16, 777)]
+    assert len({kernel.hash for step in steps for kernel in compiled(step)}) == 2
