@@ -2,12 +2,14 @@
 
 from .adapters import substitute_hf_flash_attn, update_ring_flash_attn_params
 from .api import attention, gather, merge
+from .decode import ShardedKVCache, decode_attention
 from .llama3_flash_attn_varlen import (
     llama3_flash_attn_prepare_cu_seqlens,
     llama3_flash_attn_varlen_func,
     llama3_flash_attn_varlen_kvpacked_func,
     llama3_flash_attn_varlen_qkvpacked_func,
 )
+from .moba import moba_attention
 from .planning.layout import Layout
 from .ring_flash_attn import (
     ring_flash_attn_func,
@@ -39,13 +41,16 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Layout",
+    "ShardedKVCache",
     "attention",
+    "decode_attention",
     "gather",
     "llama3_flash_attn_prepare_cu_seqlens",
     "llama3_flash_attn_varlen_func",
     "llama3_flash_attn_varlen_kvpacked_func",
     "llama3_flash_attn_varlen_qkvpacked_func",
     "merge",
+    "moba_attention",
     "ring_flash_attn_func",
     "ring_flash_attn_kvpacked_func",
     "ring_flash_attn_qkvpacked_func",

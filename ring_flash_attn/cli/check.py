@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="drop-in functions, such as stripe_flash_attn_func",
     )
     add("--layout", nargs="+", default=[], choices=calls.LAYOUTS, help="attention() on layouts")
+    add(
+        "--moba",
+        nargs=2,
+        type=int,
+        metavar=("CHUNK_SIZE", "TOP_K"),
+        help="moba_attention() in place of attention()",
+    )
     add("--backend", choices=BACKENDS, default="auto", help="for --layout")
     add("--strategy", choices=STRATEGIES, default="auto", help="for --layout")
     add("--no-causal", dest="causal", action="store_false", help="let tokens see later ones")
@@ -60,10 +67,10 @@ def main(args: argparse.Namespace) -> int:
     """The first rank prints the report, and returns 1 if a result breaks the accuracy rule."""
     with launch.process_group() as device:
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        problem = inputs.problem(args, device, world_size)
+        names, problem = _names(args), inputs.problem(args, device, world_size)
         if args.against:
             calls.check_flash_attention(problem, device)
-        jobs = [calls.prepare(name, problem, world_size) for name in _names(args)]
+        jobs = [calls.prepare(name, problem, world_size) for name in names]
         runs = [calls.run(job, device, args.backend, args.strategy) for job in jobs]
     # The reference can take longer than a group's timeout, so no rank waits for it.
     if rank:
@@ -77,6 +84,9 @@ def main(args: argparse.Namespace) -> int:
 
 def _names(args: argparse.Namespace) -> list[str]:
     chosen = [f"--{name}" for name in ("backend", "strategy") if getattr(args, name) != "auto"]
+    if args.moba:
+        _check_moba(args)
+        return args.layout or ["zigzag"]
     if args.function and chosen:
         raise ValueError(
             f"{args.function[0]} has no argument for {' or '.join(chosen)}; "
@@ -86,6 +96,20 @@ def _names(args: argparse.Namespace) -> list[str]:
         return [*args.function, *args.layout]
     beyond_the_defaults = chosen or args.input or args.kv_heads or args.batch
     return ["zigzag"] if beyond_the_defaults else list(_DEFAULT_FUNCTIONS)
+
+
+def _check_moba(args: argparse.Namespace) -> None:
+    given = {
+        "--function": args.function,
+        "--against": args.against,
+        "--no-causal": not args.causal,
+        "--window": tuple(args.window) != (-1, -1),
+    }
+    if clashes := [flag for flag, value in given.items() if value]:
+        raise ValueError(
+            f"--moba does not go with {' or '.join(clashes)}: it checks moba_attention, which is "
+            "causal and has no window, against its own definition; leave out one or the other"
+        )
 
 
 def _positive(text: str) -> int:

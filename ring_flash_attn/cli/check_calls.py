@@ -17,7 +17,7 @@ from ..planning.layout import Layout
 from .check_inputs import Problem
 
 Results = dict[str, Tensor]
-TOKEN_DIMS = {"out": 1, "lse": 2, "dq": 1, "dk": 1, "dv": 1}
+TOKEN_DIMS = {"out": 1, "lse": 2, "chunks": 1, "dq": 1, "dk": 1, "dv": 1}
 
 LAYOUTS: dict[str, Callable[[list[int], int], Layout]] = {
     "contiguous": Layout.contiguous,
@@ -82,26 +82,22 @@ def run(job: Job, device: torch.device, backend: str, strategy: str) -> Run:
     """Collective: the forward and backward on every rank."""
     rank, (name, problem, layout) = dist.get_rank(), job
     q, k, v, dout = (layout.shard(x, rank, dim=1).to(device) for x in problem[:4])
+    options: dict[str, Any] = {"scale": problem.scale, "backend": backend, "strategy": strategy}
     if name in FUNCTIONS:
         call = functools.partial(_drop_in, job, rank)
+    elif problem.moba:
+        options |= {"chunk_size": problem.moba[0], "top_k": problem.moba[1], "return_chunks": True}
+        call = functools.partial(ring_flash_attn.moba_attention, layout=layout, **options)
     else:
-        call = functools.partial(
-            ring_flash_attn.attention,
-            layout=layout,
-            causal=problem.causal,
-            window=problem.window,
-            scale=problem.scale,
-            backend=backend,
-            strategy=strategy,
-            return_lse=True,
-        )
+        options |= {"causal": problem.causal, "window": problem.window, "return_lse": True}
+        call = functools.partial(ring_flash_attn.attention, layout=layout, **options)
     mine = {key: x.cpu() for key, x in _differentiate(call, q, k, v, dout).items()}
 
     parts: list[Any] = [None] * layout.world_size
     dist.gather_object(mine, None if rank else parts)
     results = {
-        key: layout.unshard([part[key] for part in parts], dim)
-        for key, dim in TOKEN_DIMS.items()
+        key: layout.unshard([part[key] for part in parts], TOKEN_DIMS[key])
+        for key in mine
         if rank == 0
     }
     return Run(job, _backend_name(backend, q, v, problem.scale), strategy, results)
@@ -110,9 +106,10 @@ def run(job: Job, device: torch.device, backend: str, strategy: str) -> Run:
 def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
     *inputs, dout = tensors
     leaves = [x.detach().requires_grad_() for x in inputs]
-    out, lse = call(*leaves)
+    out, second = call(*leaves)
+    keys = "out", "lse" if second.is_floating_point() else "chunks", "dq", "dk", "dv"
     grads = torch.autograd.grad(out, leaves, dout)
-    return dict(zip(TOKEN_DIMS, (out.detach(), lse.detach(), *grads), strict=True))
+    return dict(zip(keys, (out.detach(), second.detach(), *grads), strict=True))
 
 
 def _drop_in(job: Job, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     scale: float | None
     causal: bool
     window: tuple[int, int]
+    moba: tuple[int, int] | None  # The chunk size and top-k.
 
 
 def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> Problem:
@@ -58,7 +59,8 @@ def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> 
     if "dout" not in x:
         x["dout"] = torch.randn(*q.shape[:3], v.shape[3], generator=generator).to(q.dtype)
     scale = x["scale"].item() if "scale" in x else None
-    return Problem(q, k, v, x["dout"], boundaries, scale, args.causal, tuple(args.window))
+    mask = args.causal, tuple(args.window), args.moba and tuple(args.moba)
+    return Problem(q, k, v, x["dout"], boundaries, scale, *mask)
 
 
 def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:

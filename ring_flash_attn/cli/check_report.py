@@ -1,18 +1,20 @@
 """Measures a run of `check` against the reference, and prints it as tables or JSON."""
 
 import json
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import reference, reference_moba
 from ..planning.layout import Layout
 from . import launch, words
-from .check_calls import FUNCTIONS, TOKEN_DIMS, Run, flash_attention
+from .check_calls import FUNCTIONS, TOKEN_DIMS, Results, Run, flash_attention
+from .check_inputs import Problem
 from .words import several
 
 Record = dict[str, Any]
+Verdicts = dict[str, reference.Verdict]
 
 
 def measure(run: Run, device: torch.device, against: bool) -> Record:
@@ -20,19 +22,17 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
     name, problem, layout = run.job
     q, k, v, dout = (x.to(device) for x in problem[:4])
     ours = {key: x.to(device) for key, x in run.results.items()}
-    options = reference.Options(problem.boundaries, problem.causal, problem.window, problem.scale)
-    exact = reference.evaluate(q, k, v, options, dout)
-    plain = reference.evaluate(q, k, v, options, dout, dtype=q.dtype) if q.itemsize == 2 else None
-    verdicts = reference.judge(ours, exact, plain)
+    judge = _judge_moba if problem.moba else _judge
+    verdicts, exact, moba = judge(ours, problem._replace(q=q, k=k, v=v, dout=dout))
     source, theirs = flash_attention(problem, device) if against else (None, {})
 
     results = {}
-    for key, dim in TOKEN_DIMS.items():
-        verdict = verdicts[key]
+    for key in exact:
+        dim = TOKEN_DIMS[key]
         results[key] = {
             "value": _size(exact[key].abs()),
             "error": _by_rank(reference.difference(ours[key], exact[key]), layout, dim),
-            "rule": {**verdict._asdict(), "passed": verdict.passed},
+            "rule": _rule(verdicts[key]),
         }
         if against:
             results[key]["flash_attn"] = {
@@ -40,7 +40,7 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
                 "error": _size(reference.difference(theirs[key], exact[key])),
             }
     return {
-        "function": name if name in FUNCTIONS else "attention",
+        "function": name if name in FUNCTIONS else "moba_attention" if moba else "attention",
         "layout": FUNCTIONS.get(name, name),
         "backend": run.backend,
         "strategy": run.strategy,
@@ -54,9 +54,33 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
         "window": problem.window,
         "scale": q.shape[3] ** -0.5 if problem.scale is None else problem.scale,
         "flash_attn": source,
+        "moba": moba,
         "results": results,
         "passed": all(verdict.passed for verdict in verdicts.values()),
     }
+
+
+def _judge(ours: Results, problem: Problem) -> tuple[Verdicts, Results, None]:
+    q, k, v, dout = problem[:4]
+    options = reference.Options(problem.boundaries, problem.causal, problem.window, problem.scale)
+    exact = reference.evaluate(q, k, v, options, dout)
+    plain = reference.evaluate(q, k, v, options, dout, dtype=q.dtype) if q.itemsize == 2 else None
+    return reference.judge(ours, exact, plain), exact, None
+
+
+def _judge_moba(ours: Results, problem: Problem) -> tuple[Verdicts, Results, Record]:
+    q, k, v, dout = problem[:4]
+    chunk_size, top_k = cast(tuple[int, int], problem.moba)
+    options = reference_moba.Options(problem.boundaries, chunk_size, top_k, problem.scale)
+    verdicts, exact = reference_moba.judge(ours, q, k, v, options, dout)
+    differing = (ours["chunks"] != reference_moba.choose(q, k, options)).any(3)
+    record: Record = {"chunk_size": chunk_size, "top_k": top_k, "queries": differing.numel()}
+    record |= {"differing": int(differing.sum()), "rule": _rule(verdicts["chunks"])}
+    return verdicts, exact, record
+
+
+def _rule(verdict: reference.Verdict) -> Record:
+    return {**verdict._asdict(), "passed": verdict.passed}
 
 
 def _size(x: Tensor) -> Record:
@@ -78,8 +102,8 @@ def as_text(checks: list[Record]) -> str:
     failures = [
         f"{key} of {_title(check)}"
         for check in checks
-        for key, result in check["results"].items()
-        if not result["rule"]["passed"]
+        for key, result in {"the choice": check["moba"], **check["results"]}.items()
+        if result and not result["rule"]["passed"]
     ]
     summary = f"FAILED: {'; '.join(failures)}" if failures else "PASSED"
     return "\n\n".join([*(f"{_heading(check)}\n\n{_table(check)}" for check in checks), summary])
@@ -101,9 +125,20 @@ def _heading(check: Record) -> str:
         f"{several(len(check['cu_seqlens']) - 1, 'document')}, {several(heads, 'head')} of {size} "
         f"({check['shapes']['k'][2]} K/V), scale {check['scale']:.4g}",
     ]
+    if moba := check["moba"]:
+        lines.append(f"chunks of {moba['chunk_size']:,}, top_k {moba['top_k']:,}")
+        lines.append(
+            f"the choice differs from fp64's for {moba['differing']:,} of {moba['queries']:,} "
+            f"queries   {_verdict(moba['rule'], 'score gap')}"
+        )
     if check["flash_attn"]:
         lines.append(f"FA2 is unsharded FlashAttention-2, from {check['flash_attn']}")
     return "\n".join(lines)
+
+
+def _verdict(rule: Record, kind: str) -> str:
+    word = "ok" if rule["passed"] else "FAILED"
+    return f"{word}: {kind} {rule['error']:.1e}, allowed {rule['allowed']:.1e}"
 
 
 def _table(check: Record) -> str:
@@ -121,9 +156,7 @@ def _table(check: Record) -> str:
         lines.append(row(f"{key:<5}|value|", result["value"]))
         for rank, sizes in enumerate(zip(*(x["ranks"] for x in differences), strict=True)):
             lines.append(row(f"     rank {rank}", *sizes))
-        verdict = "ok" if rule["passed"] else "FAILED"
-        kind = "relative error" if key == "lse" else "error"
-        verdict += f": {kind} {rule['error']:.1e}, allowed {rule['allowed']:.1e}"
+        verdict = _verdict(rule, "relative error" if key == "lse" else "error")
         lines.append(f"{row('     all ranks', *differences)}   {verdict}")
         if flash:
             lines.append(row("     FA2", flash["error"]))

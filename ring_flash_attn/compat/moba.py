@@ -1,0 +1,47 @@
+"""MoBA's published single-device function, as translation onto `moba_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..moba.api import attend, describe
+from ..op.call import Arguments
+from ..parallel.transport import ALONE
+from ..planning.layout import Layout
+
+_ALIASES = {"chunk_size": "moba_chunk_size", "top_k": "moba_topk"}
+
+
+def moba_attn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    moba_chunk_size: int,
+    moba_topk: int,
+    *,
+    return_chunks: bool = False,
+) -> Any:
+    """`moba_attention` on this device alone, whatever process groups exist.
+
+    Takes `q`, `k` and `v` as `[tokens, heads, size]`, and the documents' boundaries from 0 to
+    `tokens`. `max_seqlen` is never read.
+    """
+    run: Any = _run
+    if torch.compiler.is_compiling():
+        run = torch.compiler.disable(run)
+    return run(q, k, v, cu_seqlens, moba_chunk_size, moba_topk, return_chunks)
+
+
+def _run(q: Any, k: Any, v: Any, cu_seqlens: Tensor, *settings: Any) -> Any:
+    layout = Layout.contiguous(cu_seqlens, 1)
+    options: dict[str, Any] = {"group": None, "scale": None, "deterministic": False}
+    call = describe(Arguments(_ALIASES), q, k, v, layout, *settings, keep_16_bits=True, **options)
+    if not call.error and call.q.shape[:-2] != (layout.num_tokens,):
+        raise ValueError(
+            f"q has shape {tuple(call.q.shape)}, and cu_seqlens ends at {layout.num_tokens}; "
+            "pass [tokens, heads, size], and boundaries that cover all the tokens"
+        )
+    return attend(call._replace(group=ALONE))

@@ -1,0 +1,157 @@
+"""Tile sizes, and the work tables, which the device builds so that the host never waits for it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....planning.chunks import Pieces
+from ...device import INF
+from ...launch import card
+from ...portable import tiles
+from ...portable.tiles import Config
+from ...upload import upload
+from ..interface import Readers
+
+_LISTS_AT_ONCE = 128
+# Only the device knows how much work there is. This many programs for each multiprocessor share it.
+WAVES = 64
+TUNED: dict[str, Config] = {}
+EARLY = False
+EXTRA: dict[str, Any] = {}
+
+
+def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
+    """As for the dense kernels, whose sizes serve unless others were measured to be better."""
+    config, options = tiles.configure("dq" if kernel == "select" else kernel, q, v)
+    config = TUNED.get(kernel, config)
+    launch = dict(zip(("ROWS", "COLUMNS", "num_warps", "num_stages"), config, strict=True))
+    return config, options | launch | EXTRA
+
+
+def piece_table(pieces: Pieces, device: torch.device) -> Tensor:
+    return upload(pieces, "table", device, lambda: [pieces.table])[0]
+
+
+class Work(NamedTuple):
+    """Tables of jobs, as a kernel argument."""
+
+    lines: Any  # [tables, capacity, 5]: the fields of `Job` that follow from a lane and a piece.
+    counts: Any  # [tables]: the lines in use.
+    queries: Any  # `Readers.queries`.
+
+
+def cut(pieces: Pieces, readers: Readers, length: int, by_slot: bool) -> Work:
+    """Cut the pieces' lists into jobs of at most `length` queries: one table, or one for each slot.
+
+    So a chunk that every query chose takes as many programs as any other work of that size.
+    """
+    kv_heads, batch, entries = readers.queries.shape
+    lanes, tables = kv_heads * batch, readers.slots if by_slot else 1
+    capacity = lanes * (entries // tables // length + len(pieces))
+    lines, counts = readers.starts.new_empty(tables, capacity, 5), readers.starts.new_zeros(tables)
+    _cut_kernel[(tables * triton.cdiv(lanes * len(pieces), _LISTS_AT_ONCE),)](
+        readers.starts,
+        piece_table(pieces, lines.device),
+        lines,
+        counts,
+        lanes,
+        len(pieces),
+        readers.starts.shape[2],
+        readers.slots,
+        tables,
+        capacity,
+        length,
+        _LISTS_AT_ONCE,
+    )
+    return Work(lines, counts, readers.queries)
+
+
+def grid(work: Work, programs_per_job: int = 1) -> tuple[int]:
+    most = WAVES * card(work.lines.device).multiprocessors
+    return (min(work.lines.shape[1] * programs_per_job, most),)
+
+
+@triton.jit(
+    do_not_specialize=["lanes", "pieces", "width", "slots", "tables", "capacity", "length"],
+    do_not_specialize_on_alignment=["starts"],
+)
+def _cut_kernel(
+    starts,
+    piece_table,
+    lines,
+    counts,
+    lanes,
+    pieces,
+    width,
+    slots,
+    tables,
+    capacity,
+    length,
+    LISTS: tl.constexpr,
+):
+    table = tl.program_id(0) % tables
+    lists = tl.program_id(0) // tables * LISTS + tl.arange(0, LISTS)
+    lane, piece = lists // pieces, piece_table + lists % pieces * 3
+    key_start, key_stop = tl.load(piece + 1), tl.load(piece + 2)
+    starts += lane.to(tl.int64) * width + tl.load(piece) * slots + table
+    start = tl.load(starts, lane < lanes, 0)
+    stop = tl.load(starts + slots // tables, lane < lanes, 0)
+
+    # The order of the lines varies from run to run, and no result depends on it.
+    jobs = tl.cdiv(stop - start, length)
+    first = tl.atomic_add(counts + table, tl.sum(jobs, 0)) + tl.cumsum(jobs, 0) - jobs
+    lines += (table.to(tl.int64) * capacity + first) * 5
+    for job in range(tl.max(jobs, 0)):
+        tl.store(lines, lane, job < jobs)
+        tl.store(lines + 1, start, job < jobs)
+        tl.store(lines + 2, tl.minimum(start + length, stop), job < jobs)
+        tl.store(lines + 3, key_start, job < jobs)
+        tl.store(lines + 4, key_stop, job < jobs)
+        lines, start = lines + 5, start + length
+
+
+class Job(NamedTuple):
+    """The entries [start, stop) of a lane's `queries` all chose the keys [key_start, key_stop)."""
+
+    batch: Any
+    kv_head: Any
+    queries: Any
+    start: Any
+    stop: Any
+    key_start: Any
+    key_stop: Any
+
+
+@triton.jit
+def load_job(lines, number, queries, entries, batches):
+    line = lines + tl.cast(number, tl.int64) * 5
+    lane = tl.load(line)
+    return Job(
+        lane % batches,
+        lane // batches,
+        queries + lane.to(tl.int64) * entries,
+        tl.load(line + 1),
+        tl.load(line + 2),
+        tl.load(line + 3),
+        tl.load(line + 4),
+    )
+
+
+@triton.jit
+def load_queries(job, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
+    """The token and the head of COUNT entries. Past the job's end, the token is `tokens`."""
+    entry = start + tl.arange(0, COUNT)
+    query = tl.load(job.queries + entry, entry < job.stop, 0).to(tl.uint32)
+    token = tl.where(entry < job.stop, (query // GROUP).to(tl.int32), tokens)
+    return token, job.kv_head * GROUP + (query % GROUP).to(tl.int32)
+
+
+@triton.jit
+def inside_piece(scores, job, start, WIDTH: tl.constexpr):
+    """Minus infinity for the keys past the piece's end, among the WIDTH from `start`."""
+    if start > job.key_stop - WIDTH:
+        scores = tl.where(start + tl.arange(0, WIDTH)[None, :] < job.key_stop, scores, -INF)
+    return scores

@@ -1,0 +1,83 @@
+"""What MoBA asks of a back end besides dense attention. Shapes are as in `kernels/interface.py`.
+
+A *lane* is one K/V head of one batch row. Its queries are numbered `token * group + member`, where
+`member` counts the query heads that share the K/V head. A query fills `slots` with chunks.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ...planning.chunks import Pieces
+from ...planning.spans import Spans
+from ..interface import Saved
+
+
+class Readers(NamedTuple):
+    """The choice turned around: for each lane, chunk and slot, the list of queries that chose so.
+
+    A query appears once in each slot, so the lists of one slot can be worked on side by side. A
+    chunk's lists follow each other, so they are one list too.
+    """
+
+    queries: Tensor  # [K/V heads, batch, entries], int32: the lists, end to end.
+    starts: Tensor  # [K/V heads, batch, chunks * slots + 1], int32: where each list begins.
+    slots: int
+
+    @classmethod
+    def of(cls, chosen: Tensor, chunks: int) -> "Readers":
+        """From what `select` returns. Never waits for the device."""
+        slots = chosen.shape[-1]
+        # A radix sort takes a pass for each byte.
+        dtype = torch.int16 if (chunks + 1) * slots < 2**15 else torch.int32
+        lists = torch.arange(chunks * slots + 1, dtype=dtype, device=chosen.device)
+        keys = torch.add(lists[:slots], chosen.to(dtype), alpha=slots).flatten(2)
+        keys, order = keys.sort(stable=True)
+        lists = lists.expand(*keys.shape[:2], -1).contiguous()
+        starts = torch.searchsorted(keys, lists, out_int32=True)
+        return cls(order.int().floor_divide_(slots), starts, slots)
+
+    def for_heads(self, kv_heads: slice) -> "Readers":
+        return Readers(self.queries[kv_heads], self.starts[kv_heads], self.slots)
+
+
+class Sparse(Protocol):
+    """A module with these functions. None of them gets empty tensors or pieces."""
+
+    def add_up(self, k: Tensor, pieces: Pieces, sums: Tensor) -> None:
+        """Write each piece's sum of keys into the fp64 `sums`: [batch, chunks, K/V heads, size]."""
+
+    def select(self, q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
+        """Each query's best chunks, as int32 [K/V heads, batch, tokens, group, slots].
+
+        A slot that stays empty holds the number of chunks. The order of the slots is free.
+        """
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pieces: Pieces,
+        readers: Readers,
+        scale: float,
+        out: Tensor,
+        lse: Tensor,
+    ) -> None:
+        """Merge the pieces into their readers' wide `out` and `lse`."""
+
+    def backward(
+        self,
+        saved: Saved,
+        k: Tensor,
+        v: Tensor,
+        pieces: Pieces,
+        readers: Readers,
+        scale: float,
+        deterministic: bool,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """Add to three wide gradients, of which `dq` lacks the factor `scale`."""
