@@ -73,7 +73,7 @@ def attend(
         KEYS=keys,
         num_warps=warps,
         num_stages=stages,
-        **_early_launch(q.device),
+        **_options(q.device),
     )
     if splits > 1:
         combine(target.out, v_size, scoring.sinks, result)
@@ -92,11 +92,11 @@ def combine(parts: Tensor, size: int, sinks: Tensor | None, result: Result) -> N
         SIZE=size,
         PARTS=at_once,
         num_warps=warps,
-        **_early_launch(parts.device),
+        **_options(parts.device),
     )
 
 
-def _early_launch(device: torch.device) -> dict[str, Any]:
-    """From sm_90 on, a kernel can be set up while the one before it still runs."""
+def _options(device: torch.device) -> dict[str, Any]:
+    # From sm_90 on, a kernel can be set up while the one before it still runs.
     early = card(device).capability >= (9, 0)
-    return {"EARLY": early, "launch_pdl": early}
+    return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
