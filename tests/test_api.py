@@ -193,7 +193,7 @@ r.attention(x, x, x, r.Layout.zigzag(4, 1), backend="triton")
 
 @pytest.mark.parametrize("at_once", [50, 2**25])
 def test_the_reference_equals_pytorchs_attention(monkeypatch, at_once):
-    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", at_once)
+    monkeypatch.setattr(reference, "SCORES_AT_ONCE", at_once)
     case = Case(lengths=(7, 9), batch=2, window=(3, 2), causal=False, alibi="all")
     x = case.tensors()
     leaves = [x[name].double().requires_grad_() for name in "qkv"]
