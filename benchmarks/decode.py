@@ -109,6 +109,16 @@ def large_tile(lengths: Tensor, programs: int, q: Tensor, k: Tensor, v: Tensor) 
     return result.out
 
 
+class Timer(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+    form: Form  # Owns the lengths, which the graph reads by address.
+
+    def __call__(self, seconds: float) -> float:
+        """The milliseconds of one call."""
+        return timing.milliseconds(self.graph.replay, seconds, seconds) / self.calls
+
+
 class Bench:
     """Random memory, from which all caches are cut, and graphs that read them."""
 
@@ -139,8 +149,7 @@ class Bench:
         if not verdict.passed:
             raise ArithmeticError(f"{name} breaks the accuracy rule on {cell.name}: {verdict}")
 
-    def timer(self, cell: Cell, form: Form) -> Callable[[float], float]:
-        """From the seconds to spend, to the milliseconds of one call."""
+    def timer(self, cell: Cell, form: Form) -> Timer:
         inputs, graph = self.inputs(cell, form.head_major), torch.cuda.CUDAGraph()
         if cell.bytes < 2**31:  # Enough work that the gap between replays does not count.
             inputs *= -(-8 // len(inputs))
@@ -153,7 +162,7 @@ class Bench:
             finally:
                 graph.capture_end()
         graph.replay()
-        return lambda seconds: timing.milliseconds(graph.replay, seconds, seconds) / len(inputs)
+        return Timer(graph, len(inputs), form)
 
     def copy_rate(self) -> float:
         """GB/s, of the bytes read and the bytes written."""
@@ -166,6 +175,7 @@ class Bench:
 
 def measure(bench: Bench, cell: Cell, rounds: int, seconds: float) -> dict[str, dict[str, Any]]:
     timers, chosen = {}, {}
+    torch.cuda.empty_cache()  # Of the last cell's graphs.
     for name, candidates in forms(cell).items():
         timing.progress(f"{cell.name}: {name}")
         ready = {}
