@@ -5,8 +5,9 @@ RUN := $(if $(HAS_TORCH),$(PYTHON),.venv/bin/python)
 READY := $(if $(HAS_TORCH),,.venv/ready)
 # Two files at a time. A given interpreter may lack pytest-xdist.
 WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
+NEWEST_TRITON := 3.9.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint newest-triton
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
@@ -14,6 +15,11 @@ demo: $(READY)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
+
+# `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
+newest-triton: $(READY) build/triton-$(NEWEST_TRITON)/ready
+	PYTHONPATH=build/triton-$(NEWEST_TRITON) OMP_NUM_THREADS=1 $(RUN) -m pytest \
+		tests/test_every_kernel.py
 
 lint: $(READY)
 	$(RUN) -m ruff check .
@@ -26,4 +32,8 @@ lint: $(READY)
 	$(RUN) -c "import triton" 2>/dev/null || \
 		$(RUN) -m pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	$(RUN) -m pip install --quiet --no-deps --editable .
+	touch $@
+
+build/triton-%/ready: | $(READY)
+	$(RUN) -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) triton==$*
 	touch $@
