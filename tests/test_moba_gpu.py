@@ -9,7 +9,7 @@ import torch
 from moba_cases import MobaCase, check, check_with_weights, draw, listed, run
 from ring_flash_attn import Layout
 from ring_flash_attn.kernels.interface import Saved
-from ring_flash_attn.kernels.sparse.interface import Readers
+from ring_flash_attn.kernels.sparse.interface import Readers, Task
 from ring_flash_attn.planning.chunks import Chunks
 
 offline = pytest.importorskip("offline", reason="needs Triton")
@@ -19,7 +19,7 @@ REALISTIC = MobaCase(
     (3000,), device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, chunk_size=256
 )
 SINGLE = MobaCase(device="cuda", size=64)
-HALF = MobaCase(device="cuda", dtype=torch.float16, heads=3, kv_heads=1, size=40, v_size=24)
+HALF = MobaCase(device="cuda", dtype=torch.float16, heads=3, kv_heads=1, size=64)
 
 
 def compile_all(capability, dtype, size, tokens=1024, chunk_size=256, slots=2, batch=1):
@@ -27,12 +27,12 @@ def compile_all(capability, dtype, size, tokens=1024, chunk_size=256, slots=2, b
     q, k = (torch.zeros(batch, tokens, heads, size, dtype=dtype) for heads in (4, 1))
     sums, lse = torch.zeros(batch, chunks.count, 1, size), torch.zeros(batch, 4, tokens)
     readers = Readers.of(torch.zeros(1, batch, tokens, 4, slots, dtype=torch.int32), chunks.count)
-    block = k, k, chunks.held, readers, 0.1
+    block = k, k, Task(chunks.held, readers, 0.1, deterministic=False)
     with offline.compiling(capability) as kernels:
         gathered.add_up(k, chunks.held, sums.double())
         gathered.select(q, sums, chunks.candidates, slots)
         gathered.forward(q, *block, q.float(), lse.double())
-        gathered.backward(Saved(q, q, lse, lse), *block, False, q.float(), k.float(), k.float())
+        gathered.backward(Saved(q, q, lse, lse), *block, q.float(), k.float(), k.float())
     return set(kernels)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels import plain
 from ..kernels.interface import Backend, Kernels, Saved, wide
-from ..kernels.sparse.interface import Readers, Sparse
+from ..kernels.sparse.interface import Readers, Sparse, Task
 from ..planning.chunks import Chunks
 from ..planning.spans import Block
 
@@ -46,26 +46,29 @@ class ChunkKernels(Kernels):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, out: Tensor, lse: Tensor, carry: bool
     ) -> None:
-        diagonal, pieces = self.chunks.divide(block)
-        if self.readers is None or not len(pieces):
+        diagonal, task = self._divide(block)
+        if task is None:
             return super().forward(q, k, v, diagonal, out, lse, carry)
         # With `carry` they are wide already.
         with _as(wide(q.dtype), out) as out, _as(torch.float64, lse) as lse:
             super().forward(q, k, v, diagonal, out, lse, carry)
-            sparse_backend(self.backend).forward(
-                q, k, v, pieces, self.readers, self.scoring.scale, out, lse
-            )
+            sparse_backend(self.backend).forward(q, k, v, task, out, lse)
 
     def backward(
         self, saved: Saved, k: Tensor, v: Tensor, block: Block, dq: Tensor, dk: Tensor, dv: Tensor
     ) -> None:
-        diagonal, pieces = self.chunks.divide(block)
-        if self.readers is None or not len(pieces):
+        diagonal, task = self._divide(block)
+        if task is None:
             return super().backward(saved, k, v, diagonal, dq, dk, dv)
         with _as(dq.dtype, dk) as dk, _as(dq.dtype, dv) as dv:
             super().backward(saved, k, v, diagonal, dq, dk, dv)
-            how = self.readers, self.scoring.scale, self.deterministic
-            sparse_backend(self.backend).backward(saved, k, v, pieces, *how, dq, dk, dv)
+            sparse_backend(self.backend).backward(saved, k, v, task, dq, dk, dv)
+
+    def _divide(self, block: Block) -> tuple[Block, Task | None]:
+        diagonal, pieces = self.chunks.divide(block)
+        if self.readers is None or not len(pieces):
+            return diagonal, None
+        return diagonal, Task(pieces, self.readers, self.scoring.scale, self.deterministic)
 
 
 @contextlib.contextmanager

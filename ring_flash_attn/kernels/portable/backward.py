@@ -15,7 +15,7 @@ from ..interface import Saved, Scoring
 from ..launch import key_gradients
 from ..upload import tiling, work_table
 from .scores import Place, boosted, dropped, features, load_spans, masked, per_query, scores_of
-from .tiles import configure, dot, load_tile, result_tile, view, zeros
+from .tiles import configure, dot, key_kernels, load_tile, result_tile, view, zeros
 
 _DELTA_ROWS = 32
 _COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners"]
@@ -52,14 +52,17 @@ def backward(
     table, edges, tiles = work_table(block.spans, config.rows, device, skip_idle=True)
     _dq_kernel[(tiles * batch * heads,)](*inputs, dq, table, edges, tiles, *counts, **options)
 
-    config, options = configure("dkdv", q, v)
-    spans = block.spans.transposed
-    table, edges, tiles = work_table(spans, config.rows, device, skip_idle=False)
-    with key_gradients(dk, dv, group, tiling(spans, config.rows).busy) as results:
-        owners = results[0].shape[2]
-        _dkdv_kernel[(tiles * batch * owners,)](
-            *inputs, *results, table, edges, tiles, *counts, owners, **options
-        )
+    spans, kernels = block.spans.transposed, key_kernels(q, v)
+    busy = tiling(spans, configure(kernels[0], q, v)[0].rows).busy
+    with key_gradients(dk, dv, group, busy) as (dk, dv):
+        owners = dk.shape[2]
+        for kernel in kernels:
+            config, options = configure(kernel, q, v)
+            table, edges, tiles = work_table(spans, config.rows, device, skip_idle=False)
+            results = dk if "dk" in kernel else None, dv if "dv" in kernel else None
+            _dkdv_kernel[(tiles * batch * owners,)](
+                *inputs, *results, table, edges, tiles, *counts, owners, **options
+            )
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -75,7 +78,7 @@ def _delta_kernel(
 
 
 @triton.jit
-def row_statistics(lse_ptr, delta_ptr, at):
+def _row_statistics(lse_ptr, delta_ptr, at):
     """An lse of +inf gives weights of 0 to rows past the end, and to those that see nothing."""
     lse = per_query(lse_ptr, at, INF)
     return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
@@ -110,7 +113,7 @@ def _dq_kernel(
     q = load_tile(q_view, batch, head, rows, query_count, SIZE)
     dout = load_tile(dout_view, batch, head, rows, query_count, V_SIZE)
     own = Place(batch, head, heads, rows[:, None], query_count, tile.start, key_count)
-    lse, delta = row_statistics(lse_ptr, delta_ptr, own)
+    lse, delta = _row_statistics(lse_ptr, delta_ptr, own)
 
     dq = zeros(ROWS, SIZE)
     for start in range(tile.start, tile.stop, COLUMNS):
@@ -152,7 +155,10 @@ def _dkdv_kernel(
     SIZE: tl.constexpr,
     V_SIZE: tl.constexpr,
 ):
-    """Works on transposed tiles: its rows are keys, and its columns queries."""
+    """Works on transposed tiles: its rows are keys, and its columns queries.
+
+    A result that is None is compiled out, with the products that only it needs.
+    """
     tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, 8)
     batch, owner, share = lane // owners, lane % owners, heads // owners
     rows = tile.row + tl.arange(0, ROWS)
@@ -167,7 +173,7 @@ def _dkdv_kernel(
             at = Place(batch, head, heads, queries[None, :], query_count, rows[:, None], key_count)
             q = load_tile(q_view, batch, at.head, queries, tile.stop, SIZE)
             dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_SIZE)
-            lse, delta = row_statistics(lse_ptr, delta_ptr, at)
+            lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
             scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
             weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
             dweights = boosted(dropped(dot(v, tl.trans(dout)), f, at), f)
@@ -175,7 +181,9 @@ def _dkdv_kernel(
             dv = dot(dropped(weights, f, at), dout, dv)
             dk = dot(dscores, q, dk)
 
-    dk_ptr, live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, SIZE)
-    tl.store(dk_ptr, dk * f.scale, live)
-    dv_ptr, live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_SIZE)
-    tl.store(dv_ptr, boosted(dv, f), live)
+    if dk_ptr is not None:
+        dk_tile, dk_live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, SIZE)
+        tl.store(dk_tile, dk * f.scale, dk_live)
+    if dv_ptr is not None:
+        dv_tile, dv_live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_SIZE)
+        tl.store(dv_tile, boosted(dv, f), dv_live)

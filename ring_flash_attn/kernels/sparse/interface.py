@@ -42,6 +42,15 @@ class Readers(NamedTuple):
         return Readers(self.queries[kv_heads], self.starts[kv_heads], self.slots)
 
 
+class Task(NamedTuple):
+    """The chosen chunks of one block of keys."""
+
+    pieces: Pieces
+    readers: Readers
+    scale: float
+    deterministic: bool
+
+
 class Sparse(Protocol):
     """A module with these functions. None of them gets empty tensors or pieces."""
 
@@ -55,29 +64,11 @@ class Sparse(Protocol):
         """
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        pieces: Pieces,
-        readers: Readers,
-        scale: float,
-        out: Tensor,
-        lse: Tensor,
+        self, q: Tensor, k: Tensor, v: Tensor, task: Task, out: Tensor, lse: Tensor
     ) -> None:
         """Merge the pieces into their readers' wide `out` and `lse`."""
 
     def backward(
-        self,
-        saved: Saved,
-        k: Tensor,
-        v: Tensor,
-        pieces: Pieces,
-        readers: Readers,
-        scale: float,
-        deterministic: bool,
-        dq: Tensor,
-        dk: Tensor,
-        dv: Tensor,
+        self, saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
     ) -> None:
         """Add to three wide gradients, of which `dq` lacks the factor `scale`."""

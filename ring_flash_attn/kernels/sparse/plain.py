@@ -13,7 +13,7 @@ from ..interface import Saved
 from ..merge import merge_rows
 from ..plain import KEYS, QUERIES, matmul
 from ..upload import tiling, work_table
-from .interface import Readers
+from .interface import Task
 
 _GATHERED = 1024  # Queries in a tile.
 
@@ -45,48 +45,31 @@ def select(q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
     return chosen
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    pieces: Pieces,
-    readers: Readers,
-    scale: float,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, out: Tensor, lse: Tensor) -> None:
     lse = lse.mT[..., None]
-    for rows, keys in _tiles(pieces, readers, q.shape[2]):
-        scores = matmul(q[rows].to(out.dtype), k[keys].to(out.dtype).T).mul_(scale)
+    for rows, keys in _tiles(task, q.shape[2]):
+        scores = matmul(q[rows].to(out.dtype), k[keys].to(out.dtype).T).mul_(task.scale)
         part = matmul(scores.softmax(1), v[keys].to(out.dtype))
         out[rows], lse[rows] = merge_rows(out[rows], lse[rows], part, scores.logsumexp(1, True))
 
 
 def backward(
-    saved: Saved,
-    k: Tensor,
-    v: Tensor,
-    pieces: Pieces,
-    readers: Readers,
-    scale: float,
-    deterministic: bool,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
 ) -> None:
     lse, delta = saved.lse.mT[..., None], saved.delta.mT[..., None]
-    for rows, keys in _tiles(pieces, readers, dq.shape[2]):
+    for rows, keys in _tiles(task, dq.shape[2]):
         tiles = saved.q[rows], saved.dout[rows], k[keys], v[keys]
         queries, douts, key_tile, values = (x.to(dq.dtype) for x in tiles)
-        weights = matmul(queries, key_tile.T).mul_(scale).sub_(lse[rows]).exp_()
+        weights = matmul(queries, key_tile.T).mul_(task.scale).sub_(lse[rows]).exp_()
         dscores = matmul(douts, values.T).sub_(delta[rows]).mul_(weights)
         dq[rows] += matmul(dscores, key_tile)
-        dk[keys] += matmul(dscores.T, queries).mul_(scale)
+        dk[keys] += matmul(dscores.T, queries).mul_(task.scale)
         dv[keys] += matmul(weights.T, douts)
 
 
-def _tiles(pieces: Pieces, readers: Readers, heads: int) -> Iterator[tuple[Any, Any]]:
+def _tiles(task: Task, heads: int) -> Iterator[tuple[Any, Any]]:
     """Indices of some queries, and of keys that they all chose, into [batch, tokens, heads]."""
+    pieces, readers = task[:2]
     kv_heads, batch, _ = readers.starts.shape
     starts, group = readers.starts[:, :, :: readers.slots].tolist(), heads // kv_heads
     lines = pieces.table.tolist()

@@ -8,57 +8,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....planning.chunks import Pieces
 from ...interface import Saved
-from ...portable.backward import row_statistics
-from ...portable.scores import Place
 from ...portable.tiles import dot, load_tile, result_tile, view, zeros
-from ..interface import Readers
-from . import work as W
-from .forward import COUNTS
-from .work import configure, cut, grid, inside_piece, load_job, load_queries
+from ..interface import Task
+from .work import COUNTS, configure, cut, grid, inside_piece, load_job, load_queries
 
-STRETCH = 2048
+_STRETCH = 4096
 
 
 def backward(
-    saved: Saved,
-    k: Tensor,
-    v: Tensor,
-    pieces: Pieces,
-    readers: Readers,
-    scale: float,
-    deterministic: bool,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
 ) -> None:
-    inputs = *map(view, (saved.q, k, v, saved.dout)), saved.lse, saved.delta, scale
-    entries, group = readers.queries.shape[2], dq.shape[2] // k.shape[2]
-    counts = entries, *dq.shape[:3]
+    (batch, tokens, heads, _), listed = dq.shape, task.readers.queries
+    views, group = [view(x) for x in (saved.q, k, v, saved.dout)], heads // k.shape[2]
+    counts = listed.shape[2], batch, tokens, heads
+    # lse and delta in the lists' order. The first kernel gathers them anyway, and leaves them for
+    # the second, which would take half as long again to gather them for each tile of keys.
+    statistics = [saved.lse.new_empty(listed.shape) for _ in range(2)]
 
     config, options = configure("dq", saved.q, v)
-    work = cut(pieces, readers, config.rows, by_slot=True)
-    for slot in range(readers.slots):
-        _dq_kernel[grid(work)](
-            *inputs,
-            dq,
-            *work,
-            slot,
-            work.lines.shape[1],
-            *counts,
-            GROUP=group,
-            EARLY=W.EARLY,
-            **options,
-        )
+    work = cut(task, config.rows, by_slot=True)
+    inputs = *views, *statistics, task.scale, saved.lse, saved.delta, dq, *work
+    for slot in range(task.readers.slots):
+        _dq_kernel[grid(work)](*inputs, slot, work.lines.shape[1], *counts, group, **options)
 
     config, options = configure("dkdv", saved.q, v)
     # Several stretches add to the same keys, in an order that varies.
-    work = cut(pieces, readers, entries if deterministic else STRETCH, by_slot=False)
-    key_tiles = triton.cdiv(pieces.longest, config.rows)
-    _dkdv_kernel[grid(work, key_tiles)](
-        *inputs, dk, dv, *work, key_tiles, k.shape[1], *counts, GROUP=group, **options
-    )
+    work = cut(task, listed.shape[2] if task.deterministic else _STRETCH, by_slot=False)
+    inputs = *views, *statistics, task.scale, dk, dv, *work
+    key_tiles = triton.cdiv(task.pieces.longest, config.rows)
+    _dkdv_kernel[grid(work, key_tiles)](*inputs, key_tiles, k.shape[1], *counts, group, **options)
 
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["queries"])
@@ -67,9 +46,11 @@ def _dq_kernel(
     k_view,
     v_view,
     dout_view,
+    listed_lse,
+    listed_delta,
+    scale,
     lse_ptr,
     delta_ptr,
-    scale,
     dq_ptr,
     lines,
     counts,
@@ -81,7 +62,6 @@ def _dq_kernel(
     tokens,
     heads,
     GROUP: tl.constexpr,
-    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -91,41 +71,36 @@ def _dq_kernel(
     for number in tl.range(
         tl.program_id(0), tl.load(counts + table), tl.num_programs(0), disable_licm=True
     ):
-        job = load_job(lines, number, queries, entries, batches)
-        token, head = load_queries(job, job.start, tokens, ROWS, GROUP)
+        job = load_job(lines, number, entries, batches)
+        token, head = load_queries(queries, job, job.start, tokens, ROWS, GROUP)
         q = load_tile(q_view, job.batch, head, token, tokens, SIZE)
         dout = load_tile(dout_view, job.batch, head, token, tokens, V_SIZE)
-        at = Place(job.batch, head[:, None], heads, token[:, None], tokens, 0, 0)
-        lse, delta = row_statistics(lse_ptr, delta_ptr, at)
+        row = (job.batch * heads + head).to(tl.int64) * tokens + token
+        lse, delta = _pair(lse_ptr, delta_ptr, row, token < tokens)
+        entry = job.lane_start + job.start + tl.arange(0, ROWS)
+        tl.store(listed_lse + entry, lse, token < tokens)
+        tl.store(listed_delta + entry, delta, token < tokens)
 
-        dq = zeros(ROWS, SIZE)
-        if EARLY == 1:
-            at0, live0 = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, SIZE)
-            dq = tl.load(at0, live0, 0.0)
+        at, live = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, SIZE)
+        dq = tl.load(at, live, 0.0)
         for start in range(job.key_start, job.key_stop, COLUMNS):
             keys = start + tl.arange(0, COLUMNS)
             k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, SIZE)
             v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_SIZE)
             scores = inside_piece(dot(q, tl.trans(k)) * scale, job, start, COLUMNS)
-            dq = dot(tl.exp(scores - lse) * (dot(dout, tl.trans(v)) - delta), k, dq)
-
-        dq_at, live = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, SIZE)
-        if EARLY == 2:
-            tl.atomic_add(dq_at, dq, live, sem="relaxed")
-        else:
-            if not EARLY:
-                dq += tl.load(dq_at, live)
-            tl.store(dq_at, dq, live)
+            weights = tl.exp(scores - lse[:, None])
+            dq = dot(weights * (dot(dout, tl.trans(v)) - delta[:, None]), k, dq)
+        tl.store(at, dq, live)
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "key_count"], do_not_specialize_on_alignment=["queries"])
+@triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["queries"])
 def _dkdv_kernel(
     q_view,
     k_view,
     v_view,
     dout_view,
-    lse_ptr,
-    delta_ptr,
+    listed_lse,
+    listed_delta,
     scale,
     dk_ptr,
     dv_ptr,
@@ -148,7 +123,7 @@ def _dkdv_kernel(
     for number in tl.range(
         tl.program_id(0), tl.load(counts) * key_tiles, tl.num_programs(0), disable_licm=True
     ):
-        job = load_job(lines, number // key_tiles, queries, entries, batches)
+        job = load_job(lines, number // key_tiles, entries, batches)
         first = job.key_start + number % key_tiles * ROWS
         keys = first + tl.arange(0, ROWS)
         k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, SIZE)
@@ -156,19 +131,24 @@ def _dkdv_kernel(
 
         dk, dv = zeros(ROWS, SIZE), zeros(ROWS, V_SIZE)
         for start in range(job.start, tl.where(first < job.key_stop, job.stop, 0), COLUMNS):
-            token, head = load_queries(job, start, tokens, COLUMNS, GROUP)
+            token, head = load_queries(queries, job, start, tokens, COLUMNS, GROUP)
             q = load_tile(q_view, job.batch, head, token, tokens, SIZE)
             dout = load_tile(dout_view, job.batch, head, token, tokens, V_SIZE)
-            at = Place(job.batch, head[None, :], heads, token[None, :], tokens, 0, 0)
-            lse, delta = row_statistics(lse_ptr, delta_ptr, at)
-            # Rows past the piece's end need no mask: they are not stored.
-            weights = tl.exp(dot(k, tl.trans(q)) * scale - lse)
-            dscores = weights * (dot(v, tl.trans(dout)) - delta)
+            entry = start + tl.arange(0, COLUMNS)
+            lse, delta = _pair(listed_lse, listed_delta, job.lane_start + entry, entry < job.stop)
+            # No mask: queries past the end are zeros, and keys past the end are not stored.
+            weights = tl.exp(dot(k, tl.trans(q)) * scale - lse[None, :])
+            dscores = weights * (dot(v, tl.trans(dout)) - delta[None, :])
             dv = dot(weights, dout, dv)
             dk = dot(dscores, q, dk)
 
         _add_rows(dk_ptr, dk * scale, job, keys, key_count, heads // GROUP, SIZE)
         _add_rows(dv_ptr, dv, job, keys, key_count, heads // GROUP, V_SIZE)
+
+
+@triton.jit
+def _pair(lse_ptr, delta_ptr, at, live):
+    return tl.load(lse_ptr + at, live, 0.0), tl.load(delta_ptr + at, live, 0.0)
 
 
 @triton.jit

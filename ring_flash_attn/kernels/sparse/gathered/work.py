@@ -13,22 +13,26 @@ from ...launch import card
 from ...portable import tiles
 from ...portable.tiles import Config
 from ...upload import upload
-from ..interface import Readers
+from ..interface import Task
 
+# Run-time values of the kernels that work through jobs.
+COUNTS = ["table", "capacity", "entries", "batches", "tokens", "heads", "key_tiles", "key_count"]
 _LISTS_AT_ONCE = 128
-# Only the device knows how much work there is. This many programs for each multiprocessor share it.
-WAVES = 64
-TUNED: dict[str, Config] = {}
-EARLY = False
-EXTRA: dict[str, Any] = {}
+_WAVES = 64
+# For 16-bit heads of 65 to 128, on a card with an H100's shared memory.
+_MEASURED = {"dkdv": Config(128, 64, 8, 5), "dq": Config(128, 64, 8, 3)}
 
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
-    """As for the dense kernels, whose sizes serve unless others were measured to be better."""
+    """As for the dense kernels, whose sizes serve where no others were measured."""
     config, options = tiles.configure("dq" if kernel == "select" else kernel, q, v)
-    config = TUNED.get(kernel, config)
-    launch = dict(zip(("ROWS", "COLUMNS", "num_warps", "num_stages"), config, strict=True))
-    return config, options | launch | EXTRA
+    if kernel == "dkdv":  # Its loop loads addresses and then queries, and both take stages.
+        config = config._replace(stages=2 * config.stages - 1)
+    if q.element_size() == 2 and 64 < max(q.shape[3], v.shape[3]) <= 128:
+        if card(q.device).shared_memory >= 200 * 1024:
+            config = _MEASURED.get(kernel, config)
+    names = "ROWS", "COLUMNS", "num_warps", "num_stages"
+    return config, options | dict(zip(names, config, strict=True))
 
 
 def piece_table(pieces: Pieces, device: torch.device) -> Tensor:
@@ -38,16 +42,17 @@ def piece_table(pieces: Pieces, device: torch.device) -> Tensor:
 class Work(NamedTuple):
     """Tables of jobs, as a kernel argument."""
 
-    lines: Any  # [tables, capacity, 5]: the fields of `Job` that follow from a lane and a piece.
+    lines: Any  # [tables, capacity, 5]: a lane, and the last four fields of `Job`.
     counts: Any  # [tables]: the lines in use.
     queries: Any  # `Readers.queries`.
 
 
-def cut(pieces: Pieces, readers: Readers, length: int, by_slot: bool) -> Work:
+def cut(task: Task, length: int, by_slot: bool) -> Work:
     """Cut the pieces' lists into jobs of at most `length` queries: one table, or one for each slot.
 
     So a chunk that every query chose takes as many programs as any other work of that size.
     """
+    pieces, readers = task[:2]
     kv_heads, batch, entries = readers.queries.shape
     lanes, tables = kv_heads * batch, readers.slots if by_slot else 1
     capacity = lanes * (entries // tables // length + len(pieces))
@@ -70,7 +75,8 @@ def cut(pieces: Pieces, readers: Readers, length: int, by_slot: bool) -> Work:
 
 
 def grid(work: Work, programs_per_job: int = 1) -> tuple[int]:
-    most = WAVES * card(work.lines.device).multiprocessors
+    """Only the device knows how many jobs there are, so each program takes every n-th."""
+    most = _WAVES * card(work.lines.device).multiprocessors
     return (min(work.lines.shape[1] * programs_per_job, most),)
 
 
@@ -114,11 +120,11 @@ def _cut_kernel(
 
 
 class Job(NamedTuple):
-    """The entries [start, stop) of a lane's `queries` all chose the keys [key_start, key_stop)."""
+    """The entries [start, stop) of a lane's lists all chose the keys [key_start, key_stop)."""
 
     batch: Any
     kv_head: Any
-    queries: Any
+    lane_start: Any  # Where the lane's entries begin among all lanes'.
     start: Any
     stop: Any
     key_start: Any
@@ -126,13 +132,13 @@ class Job(NamedTuple):
 
 
 @triton.jit
-def load_job(lines, number, queries, entries, batches):
+def load_job(lines, number, entries, batches):
     line = lines + tl.cast(number, tl.int64) * 5
     lane = tl.load(line)
     return Job(
         lane % batches,
         lane // batches,
-        queries + lane.to(tl.int64) * entries,
+        lane.to(tl.int64) * entries,
         tl.load(line + 1),
         tl.load(line + 2),
         tl.load(line + 3),
@@ -141,10 +147,10 @@ def load_job(lines, number, queries, entries, batches):
 
 
 @triton.jit
-def load_queries(job, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
+def load_queries(queries, job, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
     """The token and the head of COUNT entries. Past the job's end, the token is `tokens`."""
     entry = start + tl.arange(0, COUNT)
-    query = tl.load(job.queries + entry, entry < job.stop, 0).to(tl.uint32)
+    query = tl.load(queries + job.lane_start + entry, entry < job.stop, 0).to(tl.uint32)
     token = tl.where(entry < job.stop, (query // GROUP).to(tl.int32), tokens)
     return token, job.kv_head * GROUP + (query % GROUP).to(tl.int32)
 
