@@ -58,7 +58,11 @@ def takes_part(name: str, row: Row) -> bool:
         return name in (OURS, EFFICIENT, SDPA)
     if name == FLASH_3:
         found = _flash_3_module()
-        return found is not None and not (row.backward and found == "fa3_fwd_interface")
+        if found == "fa3_fwd_interface":
+            return row.dtype == torch.bfloat16 and not row.backward
+        return found is not None
+    if name == CUDNN:  # On packed documents, PyTorch takes a tenth of a second to call it.
+        return len(row.lengths) == 1
     return name != own_backend(row)
 
 
@@ -122,10 +126,6 @@ def _packed(name: str, row: Row, boundaries: Tensor) -> Callable[..., Tensor]:
         return lambda *qkv: attend(*qkv, *lengths, causal=causal)
     if name == FLASH_2:
         return lambda *qkv: aten._flash_attention_forward(*qkv, *lengths, 0.0, causal, False)[0]
-    if name == CUDNN:
-        return lambda *qkv: aten._cudnn_attention_forward(*qkv, None, *lengths, True, 0.0, causal)[
-            0
-        ]
     return lambda *qkv: aten._efficient_attention_forward(
         *(x[None] for x in qkv), None, *lengths, 0.0, int(causal)
     )[0][0]
@@ -144,7 +144,7 @@ def _naive(row: Row, *qkv: Tensor) -> Tensor:
 
 
 def _flash_3_module() -> str | None:
-    """The whole of FlashAttention-3, or else the `fa3-fwd` wheel, which has only its forward."""
+    """All of FlashAttention-3, or else the `fa3-fwd` wheel, which has only its bf16 forward."""
     return next(filter(importlib.util.find_spec, _FLASH_3_MODULES), None)
 
 

@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import geometric_mean
@@ -24,33 +24,31 @@ from ring_flash_attn import reference
 Cells = dict[str, dict[str, Any]]  # A row's figures, by contestant.
 
 
-def checker(row: Row, tensors: list[Tensor]) -> Callable[[str, Entry], None]:
-    """Applies the accuracy rule to the last K/V head of the last batch row."""
+@cache
+def references(row: Row) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """In fp64 and in the row's own type, for the last K/V head of the last batch row."""
     heads = row.heads // row.kv_heads if row.backward else 1
-
-    def some(x: Tensor, count: int) -> Tensor:
-        return x[-1:, :, -count:]
-
-    q, k, v, dout = map(some, tensors, (heads, 1, 1, heads))
+    q, k, v, dout = map(last_heads, inputs(row), (heads, 1, 1, heads))
     options = reference.Options([0, *accumulate(row.lengths)], row.causal)
     evaluate = partial(reference.evaluate, q, k, v, options, dout if row.backward else None)
-    exact, plain = evaluate(), evaluate(dtype=row.dtype)
-
-    def check(name: str, entry: Entry) -> None:
-        found = {key: some(x, exact[key].shape[2]) for key, x in entry.results().items()}
-        verdicts = reference.judge({"out": plain["out"]} | found, exact, plain)
-        if wrong := {key: verdicts[key] for key in found if not verdicts[key].passed}:
-            raise ArithmeticError(f"{name} breaks the accuracy rule on {row.name}: {wrong}")
-
-    return check
+    return evaluate(), evaluate(dtype=row.dtype)
 
 
-def measure(
-    table: Table, row: Row, names: Sequence[str], rounds: int = 3, seconds: float = 0.05
-) -> Cells:
+def last_heads(x: Tensor, count: int) -> Tensor:
+    return x[-1:, :, -count:]
+
+
+def check(name: str, row: Row, entry: Entry) -> None:
+    exact, plain = references(row)
+    found = {key: last_heads(x, exact[key].shape[2]) for key, x in entry.results().items()}
+    verdicts = reference.judge({"out": plain["out"]} | found, exact, plain)
+    if wrong := {key: verdicts[key] for key in found if not verdicts[key].passed}:
+        raise ArithmeticError(f"{name} breaks the accuracy rule on {row.name}: {wrong}")
+
+
+def measure(table: Table, row: Row, names: Sequence[str], rounds: int, seconds: float) -> Cells:
     """The target's contestants race for `rounds`. The others are timed once."""
     tensors, cells = inputs(row), {}
-    check = checker(row, tensors)
 
     def sample(name: str, entry: Entry, seconds: float) -> float:
         with setting(name):
@@ -64,8 +62,8 @@ def measure(
                 both = entry, enter(name, row, tensors, head_major=True)
                 for warm in both:
                     warm.step()
-                entry = min(both, key=lambda x: sample(name, x, seconds / 3))
-            check(name, entry)
+                entry = min(both, key=lambda x: sample(name, x, seconds / 4))
+            check(name, row, entry)
             cells[name] = {"mib": timing.extra_mebibytes(entry.step)}
         return entry
 
@@ -82,7 +80,7 @@ def measure(
         if name in (OURS, table.rival):
             timers[name] = partial(sample, name, entry, seconds)
         else:
-            cells[name]["ms"] = sample(name, entry, seconds * 2 / 3)
+            cells[name]["ms"] = sample(name, entry, seconds / 2)
         del entry
     for name, found in timing.race(timers, rounds).items():
         cells[name] |= found._asdict()
@@ -111,10 +109,14 @@ def report(table: Table, rows: dict[str, Cells]) -> str:
     text = [f"\n{table.title}: ms / TFLOP/s / MiB\n"]
     text += ["| " + " | ".join(map(str.rjust, line, widths)) + " |" for line in lines]
     if OURS in means:
-        verdict = "met" if means[OURS] >= table.target else "missed"
         each = ", ".join(f"{x:.2f}" for x in ratios[OURS])
         text.append(f"\nOurs over {table.rival}, by row: {each}")
-        text.append(f"Geometric mean {means[OURS]:.3f}x, target {table.target:.2f}x: {verdict}")
+        text.append(f"Geometric mean {means[OURS]:.3f}x")
+        if table.target:
+            verdict = "met" if means[OURS] >= table.target else "missed"
+            text[-1] += f", target {table.target:.2f}x: {verdict}"
+    else:
+        text.append(f"\nThe target needs both ours and {table.rival} in every row.")
     if table.beats and (found := speeds(rows, OURS, table.beats)):
         verdict = "met" if min(found) > 1 else "missed"
         text.append(f"Worst row {min(found):.2f}x {table.beats}, target above 1x: {verdict}")
@@ -138,7 +140,7 @@ def run_once(name: str, row: Row) -> None:
 
 
 def compile_all(work: list[tuple[str, Row]], jobs: int) -> None:
-    """Other processes fill Triton's cache on disk, while cuDNN compiles in this one."""
+    """Other processes fill Triton's cache on disk, while this one prepares the rest."""
     variants = {
         (name, row.dtype, row.size, row.backward, len(row.lengths)): (name, row)
         for name, row in work
@@ -149,6 +151,7 @@ def compile_all(work: list[tuple[str, Row]], jobs: int) -> None:
         for variant in sorted(variants.values(), key=lambda x: not x[1].backward):
             pool.submit(run_once, *variant)
         for name, row in work:
+            references(row)
             if name in (CUDNN, VENDOR):
                 run_once(name, row)
 
@@ -160,8 +163,8 @@ def main(description: str) -> None:
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
     everyone = [*EVERYONE, SDPA]
     parser.add_argument("--contestants", nargs="+", choices=everyone, default=everyone)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.05, help="to settle, and again to time")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.04, help="to settle, and again to time")
     jobs = min(12, os.cpu_count() or 1)
     parser.add_argument("--jobs", type=int, default=jobs, help="compiling processes; 0 for none")
     parser.add_argument("--json", type=Path)

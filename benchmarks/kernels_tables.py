@@ -44,7 +44,7 @@ class Table(NamedTuple):
     title: str
     rows: list[Row]
     rival: str
-    target: float  # The geometric mean of the rival's time over ours.
+    target: float | None  # The geometric mean of the rival's time over ours.
     beats: str | None = None  # Who must be slower in every row.
     contestants: tuple[str, ...] = EVERYONE
 
@@ -68,7 +68,7 @@ _FASTEST = OURS, FLASH_3, CUDNN
 
 TABLES = {
     "forward": Table("Forward, bf16", _long(BF16), FLASH_3, 1.03),
-    "forward-fp16": Table("Forward, fp16", _long(FP16), FLASH_3, 1.03, contestants=_FASTEST),
+    "forward-fp16": Table("Forward, fp16", _long(FP16), CUDNN, None, contestants=_FASTEST),
     "backward": Table("Backward, bf16", _long(BF16, True), CUDNN, 1.15),
     "backward-fp16": Table("Backward, fp16", _long(FP16, True), CUDNN, 1.15, contestants=_FASTEST),
     "documents": Table(
