@@ -5,7 +5,8 @@
 
 Every contestant runs as a CUDA graph of calls, one after the other, which go round enough caches
 that none is found in L2. A rate counts the bytes of K and V. A peer is tried in several forms and
-races in its fastest; it may take the whole cache as valid, while ours reads the lengths.
+races in its fastest; it may take the whole cache as valid, while ours reads the lengths. The
+last columns are variants of ours.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -25,14 +27,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import plots
 import timing
 from ring_flash_attn import decode_attention, reference
-from ring_flash_attn.kernels.decode import Result, Share
+from ring_flash_attn.kernels.decode import Result, Share, portable
 from ring_flash_attn.kernels.interface import Scoring
 
-OURS, LARGE_TILE = "ours", "ours, 128 rows"
+OURS = "ours"
+VARIANTS = LARGE_TILE, PAGED, LATE = "128-row tile", "pages of 16", "launched late"
 PEERS = CUDNN, FLASH_2, FLASH_3 = "cuDNN", "FlashAttention-2", "FlashAttention-3"
-SIZE, DTYPE = 128, torch.bfloat16
+FLASH_3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
+SIZE, DTYPE, PAGE_SIZE = 128, torch.bfloat16, 16
 ROTATION = 2**28  # Bytes that a graph reads before it returns to a cache: five times an H100's L2.
 MEAN_TARGET, CELL_TARGET, COPY_TARGET = 1.1, 0.95, 0.9
+
+Figures = dict[str, dict[str, Any]]  # Of a cell, by contestant.
 
 
 class Cell(NamedTuple):
@@ -61,31 +67,42 @@ class Form(NamedTuple):
     head_major: bool = False  # A head's tokens lie side by side in memory.
 
 
-def forms(cell: Cell) -> dict[str, dict[str, Form]]:
+def forms(cell: Cell, quick: bool) -> dict[str, dict[str, Form]]:
     lengths = torch.full((cell.batch,), cell.keys, dtype=torch.int32, device="cuda")
-    found = {OURS: {"": Form(partial(decode_attention, cache_seqlens=lengths))}}
+    found = peers_forms(cell, lengths, quick)
+    found[OURS] = {"": Form(partial(decode_attention, cache_seqlens=lengths))}
+    splits = {max(1, programs // (cell.batch * cell.kv_heads)) for programs in (1, 64, 128)}
+    found[LARGE_TILE] = {
+        f"{keys} keys, {count} splits": Form(partial(large_tile, lengths, keys, count))
+        for keys in ((128,) if quick else (64, 128))
+        for count in splits
+        if keys * count <= cell.keys and count * cell.batch > 1
+    }
+    if not quick:
+        pages = cell.keys // PAGE_SIZE
+        starts = torch.arange(cell.batch, device="cuda")[:, None] * pages
+        table = (starts + torch.randperm(pages, device="cuda")).int()
+        found[PAGED] = {"": Form(partial(paged, lengths, table))}
+        found[LATE] = {"": Form(partial(launched_late, lengths))}
+    return found
+
+
+def peers_forms(cell: Cell, lengths: Tensor, quick: bool) -> dict[str, dict[str, Form]]:
+    found = {}
     for name, backend in (CUDNN, SDPBackend.CUDNN_ATTENTION), (FLASH_2, SDPBackend.FLASH_ATTENTION):
-        found[name] = {
-            "enable_gqa": Form(partial(sdpa, backend, False)),
-            "group as queries": Form(partial(sdpa, backend, True)),
-        }
-    if module := next(
-        filter(importlib.util.find_spec, ["flash_attn_interface", "fa3_fwd_interface"]), None
-    ):
+        found[name] = {"enable_gqa": Form(partial(sdpa, backend, False))}
+        if name == FLASH_2 or not quick:
+            found[name]["group as queries"] = Form(partial(sdpa, backend, True))
+    if module := next(filter(importlib.util.find_spec, FLASH_3_MODULES), None):
         attend = partial(importlib.import_module(module).flash_attn_with_kvcache, pack_gqa=True)
-        found[FLASH_3] = {
-            "own splits": Form(attend),
-            "own splits, lengths": Form(partial(attend, cache_seqlens=lengths)),
-        }
+        found[FLASH_3] = {"own splits": Form(attend)}
         if cell.batch > 1:
             found[FLASH_3]["no splits"] = Form(partial(attend, num_splits=1))
+        if not quick:
+            found[FLASH_3]["own splits, lengths"] = Form(partial(attend, cache_seqlens=lengths))
     if cell.kv_heads > 1:
-        for each in (found[name] for name in PEERS if name in found):
+        for each in found.values():
             each |= {f"{name}, head-major": Form(x.attend, True) for name, x in each.items()}
-    found[LARGE_TILE] = {
-        f"{programs} programs": Form(partial(large_tile, lengths, programs))
-        for programs in (32, 64, 128)
-    }
     return found
 
 
@@ -99,14 +116,23 @@ def sdpa(backend: SDPBackend, fold: bool, q: Tensor, k: Tensor, v: Tensor) -> Te
     return out  # Its heads are in order either way, and no copy should be timed.
 
 
-def large_tile(lengths: Tensor, programs: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def large_tile(lengths: Tensor, keys: int, splits: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Our kernel with the query tile, and the warps, that suit training."""
-    from ring_flash_attn.kernels.decode.portable import Config, attend
+    out, config = torch.empty_like(q), portable.Config(128, keys, 8, 3, splits)
+    portable.attend(q, Share(k, v, lengths), Scoring(SIZE**-0.5), Result(out), config)
+    return out
 
-    config = Config(128, 64, 8, 4, splits=max(1, programs // (len(q) * k.shape[2])))
-    result = Result(torch.empty_like(q), q.new_empty((len(q), q.shape[2], 1), dtype=torch.float32))
-    attend(q, Share(k, v, lengths), Scoring(SIZE**-0.5), result, config)
-    return result.out
+
+def paged(lengths: Tensor, table: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The table shuffles each sequence's pages, which leaves the result as it is."""
+    k, v = (x.view(-1, PAGE_SIZE, *x.shape[2:]) for x in (k, v))
+    return decode_attention(q, k, v, lengths, block_table=table)
+
+
+def launched_late(lengths: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each kernel is launched only once the one before it has ended, as on cards before sm_90."""
+    with mock.patch.object(portable, "launches_early", lambda _: False):
+        return decode_attention(q, k, v, lengths)
 
 
 class Timer(NamedTuple):
@@ -173,10 +199,10 @@ class Bench:
         )
 
 
-def measure(bench: Bench, cell: Cell, rounds: int, seconds: float) -> dict[str, dict[str, Any]]:
+def measure(bench: Bench, cell: Cell, rounds: int, seconds: float, quick: bool) -> Figures:
     timers, chosen = {}, {}
     torch.cuda.empty_cache()  # Of the last cell's graphs.
-    for name, candidates in forms(cell).items():
+    for name, candidates in forms(cell, quick).items():
         timing.progress(f"{cell.name}: {name}")
         ready = {}
         for label, form in candidates.items():
@@ -196,14 +222,14 @@ def measure(bench: Bench, cell: Cell, rounds: int, seconds: float) -> dict[str, 
     }
 
 
-def lead(figures: dict[str, dict[str, Any]], rivals: tuple[str, ...] = PEERS) -> float:
+def lead(figures: Figures, rivals: tuple[str, ...] = PEERS) -> float:
     """Our speed over that of the fastest rival."""
     return min(figures[name]["us"] for name in rivals if name in figures) / figures[OURS]["us"]
 
 
-def report(results: dict[Cell, dict[str, dict[str, Any]]], copy_rate: float) -> str:
+def report(results: dict[Cell, Figures], copy_rate: float) -> str:
     """A Markdown table in GB/s, and how it compares with the targets."""
-    names = [n for n in (OURS, *PEERS, LARGE_TILE) if any(n in x for x in results.values())]
+    names = [n for n in (OURS, *PEERS, *VARIANTS) if any(n in x for x in results.values())]
     lines = [["batch x keys", "our µs", *names, "ours / best peer"], ["--:"] * (len(names) + 3)]
     for cell, x in results.items():
         rates = [f"{x[name]['gbs']:,.0f}" if name in x else "" for name in names]
@@ -223,12 +249,13 @@ def report(results: dict[Cell, dict[str, dict[str, Any]]], copy_rate: float) -> 
     judge(f"Worst cell ({min(leads, key=leads.get)})", min(leads.values()), CELL_TARGET)
     for cell in dict.fromkeys(max(cells, key=lambda x: x.bytes) for cells in (grid, results)):
         judge(f"{cell.name} over the copy", results[cell][OURS]["gbs"] / copy_rate, COPY_TARGET)
-    gain = geometric_mean(lead(x, (LARGE_TILE,)) for x in grid.values())
-    text.append(f"The small query tile over one of 128 rows, on the grid: {gain:.2f}x")
+    for name in (name for name in VARIANTS if name in names):
+        gain = geometric_mean(lead(x, (name,)) for x in grid.values())
+        text.append(f"Ours over its variant '{name}', on the grid: {gain:.3f}")
     return "\n".join(text)
 
 
-def panels(results: dict[Cell, dict[str, dict[str, Any]]]) -> list[plots.Panel]:
+def panels(results: dict[Cell, Figures]) -> list[plots.Panel]:
     rates: dict[str, dict[str, dict[int, float]]] = {}
     for cell, figures in results.items():
         title = f"batch {cell.batch}, {cell.heads}/{cell.kv_heads} heads of {SIZE}"
@@ -241,6 +268,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out forms that never won, and two variants"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.01, help="to settle, and again to time")
     parser.add_argument("--json", type=Path)
@@ -252,7 +282,9 @@ def main() -> None:
 
     bench = Bench(GRID + LONG)
     copy_rate = bench.copy_rate()
-    results = {cell: measure(bench, cell, args.rounds, args.seconds) for cell in GRID + LONG}
+    results = {
+        cell: measure(bench, cell, args.rounds, args.seconds, args.quick) for cell in GRID + LONG
+    }
     print(report(results, copy_rate), flush=True)
     timing.save(args.json, {cell.name: x for cell, x in results.items()}, copy_gbs=copy_rate)
     plots.draw(args.plot, panels(results), "bf16, one query, under CUDA graphs.")

@@ -64,7 +64,7 @@ def step(
 
     (batch, queries, heads, _), size = q.shape, share.v.shape[3]
     out = q.new_empty((batch, queries, heads, size))
-    lse = q.new_empty((batch, heads, queries), dtype=wide(q.dtype))
+    lse = q.new_empty((batch, heads, queries), dtype=wide(q.dtype)) if options.return_lse else None
     if batch and ranks.size == 1:
         backend.attend(q, share, scoring, Result(out, lse))
     elif batch:
@@ -73,7 +73,7 @@ def step(
         parts = _exchange(mine, ranks)
         _check_refusals(parts, size)
         backend.combine(parts, size, scoring.sinks, Result(out, lse))
-    return (out, lse) if options.return_lse else out
+    return out if lse is None else (out, lse)
 
 
 def _examine(

@@ -36,7 +36,7 @@ class Share(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Where a result goes. Without `lse`, `out` is a part. Both are contiguous."""
+    """Where a result goes: contiguous tensors. An `out` that is wider than V is a part."""
 
     out: Tensor
     lse: Tensor | None = None

@@ -72,4 +72,7 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, result: Result) -> N
         out, lse = merge_rows(out, lse, out.new_zeros(()), sinks[:, None])
     size = out.shape[3]
     result.out[..., :size] = out
-    (result.out[..., size] if result.lse is None else result.lse.mT).copy_(lse[..., 0])
+    if result.out.shape[3] > size:
+        result.out[..., size] = lse[..., 0]
+    elif result.lse is not None:
+        result.lse.mT.copy_(lse[..., 0])

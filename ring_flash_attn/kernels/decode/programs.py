@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..device import INF, NO_MAX, merge
 from ..portable.scores import scores_of
-from ..portable.tiles import dot, load_tile, padded, zeros
+from ..portable.tiles import View, dot, load_tile, padded, zeros
 from . import part_width
 
 _padded, _part_width = map(triton.constexpr_function, (padded, part_width))
@@ -32,6 +32,14 @@ class Pages(NamedTuple):
     total: Any
 
 
+class Target(NamedTuple):
+    """A `Result`, and the last dimension of its `out` as a constexpr."""
+
+    out: Any
+    lse: Any
+    width: Any
+
+
 @triton.jit(
     do_not_specialize=["batches", "queries", "capacity"], do_not_specialize_on_alignment=["sinks"]
 )
@@ -43,8 +51,7 @@ def attend_kernel(
     pages,
     f,
     sinks,
-    out_ptr,
-    lse_ptr,
+    result,
     batches,
     queries,
     capacity,
@@ -56,6 +63,7 @@ def attend_kernel(
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     # Programs that read the same rows of the cache are neighbours.
@@ -64,6 +72,12 @@ def attend_kernel(
     batch, kv_head = (lane // KV_HEADS).to(tl.int64), lane % KV_HEADS
     query, head = members // GROUP, kv_head * GROUP + members % GROUP
     _take_turn(EARLY)
+    for n in tl.static_range(PREFETCH):
+        ahead = (split + n * splits) * KEYS
+        _prefetch(k_view, batch, kv_head, ahead, tl.minimum(KEYS, capacity - ahead), KV_HEADS)
+        _prefetch(v_view, batch, kv_head, ahead, tl.minimum(KEYS, capacity - ahead), KV_HEADS)
+    if PREFETCH:
+        tl.debug_barrier()  # Or ptxas would put it off until the loads.
 
     first, stop, start, end, broken = _load_spans(spans, batch, query, queries, capacity)
     q = load_tile(q_view, batch, head, query, queries, SIZE)
@@ -75,12 +89,14 @@ def attend_kernel(
     # The splits take tiles of keys in turn, which shares out any length evenly.
     for at in range(start + split * KEYS, end, splits * KEYS):
         keys = at + tl.arange(0, KEYS)
-        page, row, rows = batch, keys, end
-        if pages is not None:
+        if pages is None:
+            k = load_tile(_from(k_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, SIZE)
+            v = load_tile(_from(v_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, V_SIZE)
+        else:
             page, exists = _load_pages(pages, batch, keys // PAGE_SIZE, keys < end)
-            row, rows = keys % PAGE_SIZE, tl.where(exists & (keys < end), PAGE_SIZE, 0)
-        k = load_tile(k_view, page, kv_head, row, rows, SIZE)
-        v = load_tile(v_view, page, kv_head, row, rows, V_SIZE)
+            valid = tl.where(exists & (keys < end), PAGE_SIZE, 0)
+            k = load_tile(k_view, page, kv_head, keys % PAGE_SIZE, valid, SIZE)
+            v = load_tile(v_view, page, kv_head, keys % PAGE_SIZE, valid, V_SIZE)
         scores, _ = scores_of(dot(q, tl.trans(k)), f, None)
         seen = (keys < end)[None, :]
         if spans.first is not None:
@@ -96,44 +112,49 @@ def attend_kernel(
     if pages is not None:
         broken |= _lacks_a_page(pages, batch, tl.cdiv(end, PAGE_SIZE))
     total = tl.where(broken, float("nan"), tl.sum(totals, 1))
-    where = _Rows((split * batches + batch), query, queries, head, KV_HEADS * GROUP)
-    _finish(acc, top, total, sinks, out_ptr, lse_ptr, where, V_SIZE)
+    rows = _Rows(split * batches + batch, query, queries, head, KV_HEADS * GROUP)
+    _finish(acc, top, total, sinks, result, rows, V_SIZE)
 
 
-@triton.jit(
-    do_not_specialize=["count", "queries", "heads"], do_not_specialize_on_alignment=["sinks"]
-)
+@triton.jit(do_not_specialize=["count", "rows"], do_not_specialize_on_alignment=["sinks"])
 def combine_kernel(
     parts,
     sinks,
-    out_ptr,
-    lse_ptr,
+    result,
     count,
-    queries,
-    heads,
+    rows,
     SIZE: tl.constexpr,
     PARTS: tl.constexpr,
+    ONE_STEP: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """A program owns one query of one head. A part counts as a key whose score is its lse."""
-    row, columns = tl.program_id(0), tl.arange(0, _padded(SIZE))[None, :]
-    token, head = row // heads, tl.full([1], row % heads, tl.int32)
-    batch, query = (token // queries).to(tl.int64), tl.full([1], token % queries, tl.int32)
+    """A program owns one query of one head. A part counts as a key whose score is its lse.
+
+    Only latency matters here. So all of a step's loads start at once, and threads never meet.
+    """
+    batch, query, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    queries, heads, zero = tl.num_programs(1), tl.num_programs(2), tl.zeros([1], tl.int32)
+    columns = tl.arange(0, _padded(SIZE))[None, :]
+    parts += ((batch * queries + query) * heads + head) * _part_width(SIZE)
+    if ONE_STEP:
+        count = PARTS
     _take_turn(EARLY)
 
-    top, total, acc = tl.full([1], NO_MAX, tl.float32), tl.zeros([1], tl.float32), zeros(1, SIZE)
+    top, total, acc = tl.full([], NO_MAX, tl.float32), 0.0, zeros(1, SIZE)
     for at in range(0, count, PARTS):
-        part = at + tl.arange(0, PARTS)
-        starts = parts + (part.to(tl.int64) * tl.num_programs(0) + row) * _part_width(SIZE)
-        lse = tl.load(starts + SIZE, part < count, -INF)
-        out = tl.load(starts[:, None] + columns, (part < count)[:, None] & (columns < SIZE), 0.0)
-        new_top = tl.maximum(top, tl.max(lse))
-        decay, weights = tl.exp(top - new_top), tl.exp(lse - new_top)
-        top, total = new_top, total * decay + tl.sum(weights)
-        acc = acc * decay[:, None] + tl.sum(out * weights[:, None], 0, keep_dims=True)
-    _finish(
-        acc, top, total, sinks, out_ptr, lse_ptr, _Rows(batch, query, queries, head, heads), SIZE
-    )
+        outs, lses, new_top = (), (), top
+        for n in tl.static_range(PARTS):
+            outs += (tl.load(parts + columns, (at + n < count) & (columns < SIZE), 0.0),)
+            lses += (tl.load(parts + SIZE, at + n < count, -INF),)
+            new_top = tl.maximum(new_top, lses[n])
+            parts += rows.to(tl.int64) * _part_width(SIZE)
+        decay = tl.exp(top - new_top)
+        top, total, acc = new_top, total * decay, acc * decay
+        for n in tl.static_range(PARTS):
+            weight = tl.exp(lses[n] - top)
+            total, acc = total + weight, acc + outs[n] * weight
+    place = _Rows(batch, zero + query, queries, zero + head, heads)
+    _finish(acc, top[None], total[None], sinks, result, place, SIZE)
 
 
 class _Rows(NamedTuple):
@@ -152,6 +173,34 @@ def _take_turn(EARLY: tl.constexpr):
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def _prefetch(x, batch, head, row, count, HEADS: tl.constexpr):
+    """Start `count` dense rows on their way to L2. The heads take an equal run of bytes each."""
+    size = count * (x.token // HEADS)
+    start = _from(x, row).pointer.to(tl.pointer_type(tl.int8)) + batch * x.batch + head * size
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred wanted;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 wanted, $0, 0;
+        setp.gt.and.s32 wanted, $2, 0, wanted;
+        @wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [start, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _from(x, row):
+    """A view that starts at `row`, so that the offsets within a tile are constants."""
+    start = x.pointer.to(tl.pointer_type(tl.int8)) + tl.cast(row, tl.int64) * x.token
+    return View(start.to(x.pointer.dtype), x.batch, x.token, x.head)
 
 
 @triton.jit
@@ -186,19 +235,17 @@ def _lacks_a_page(pages, batch, stop):
 
 
 @triton.jit
-def _finish(acc, top, total, sinks, out_ptr, lse_ptr, at, SIZE: tl.constexpr):
-    """Count the sinks, normalise, and store a `Result`."""
+def _finish(acc, top, total, sinks, result, at, SIZE: tl.constexpr):
+    """Count the sinks, normalise, and store."""
     sink = tl.full(top.shape, -INF, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + at.head).to(tl.float32)
     factor, _, lse = merge(top, total, sink)
 
     rows, live = (at.batch * at.queries + at.query) * at.heads + at.head, at.query < at.queries
-    if lse_ptr is None:
-        out_ptr += rows * _part_width(SIZE)
-        tl.store(out_ptr + SIZE, lse, live)
-    else:
-        out_ptr += rows * SIZE
-        tl.store(lse_ptr + (at.batch * at.heads + at.head) * at.queries + at.query, lse, live)
-    columns = tl.arange(0, _padded(SIZE))[None, :]
-    tl.store(out_ptr[:, None] + columns, acc * factor[:, None], live[:, None] & (columns < SIZE))
+    starts, columns = result.out + rows * result.width, tl.arange(0, _padded(SIZE))[None, :]
+    tl.store(starts[:, None] + columns, acc * factor[:, None], live[:, None] & (columns < SIZE))
+    if result.width > SIZE:
+        tl.store(starts + SIZE, lse, live)
+    elif result.lse is not None:
+        tl.store(result.lse + (at.batch * at.heads + at.head) * at.queries + at.query, lse, live)
