@@ -29,20 +29,44 @@ _HALF_ROOMY = {
     "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
     "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2)},
 }
-_SINGLE = {64: Config(32, 32, 4, 2), 128: Config(32, 16, 4, 1), 256: Config(16, 16, 4, 1)}
+_SINGLE = {64: Config(64, 32, 4, 2), 128: Config(32, 16, 4, 1), 256: Config(16, 32, 8, 1)}
+_SINGLE_SM_90 = {
+    "forward": {64: Config(128, 64, 8, 2), 128: Config(128, 32, 8, 2)},
+    "dq": {32: Config(64, 64, 4, 2), 64: Config(128, 64, 8, 2), 128: Config(128, 32, 8, 1)},
+    "dkdv": {32: Config(64, 64, 4, 2)},
+    # In fp32 a sum takes twice its registers, and then dK and dV do not fit side by side.
+    "dk": {128: Config(128, 32, 8, 1)},
+    "dv": {128: Config(128, 32, 8, 1)},
+}
+# Three bf16 numbers hold all 24 bits of an fp32 one, and six products of those parts all that
+# matter. The interpreter lacks that.
+_EXACT = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 
 
 def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
+def key_kernels(q: Tensor, v: Tensor) -> tuple[str, ...]:
+    """One kernel for dK and dV, or one for each."""
+    return ("dk", "dv") if _tuned("dk", q, v) else ("dkdv",)
+
+
+def _tuned(kernel: str, q: Tensor, v: Tensor) -> Config | None:
+    """Better tiles than those that fit every card."""
+    gpu, width = card(q.device), max(32, padded(q.shape[3]), padded(v.shape[3]))
+    if q.element_size() == 4:
+        table = _SINGLE_SM_90 if gpu.capability == (9, 0) else {}
+    else:
+        table = _HALF_ROOMY if gpu.shared_memory >= 160 * 1024 else {}
+    return table.get(kernel, {}).get(width)
+
+
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
     """A kernel's tile sizes, and the keyword arguments of its launch."""
     size, v_size, single = q.shape[3], v.shape[3], q.element_size() == 4
     width = max(64, padded(size), padded(v_size))
-    config = _SINGLE[width] if single else _HALF[kernel][width]
-    if not single and card(q.device).shared_memory >= 160 * 1024:
-        config = _HALF_ROOMY[kernel].get(width, config)
+    config = _tuned(kernel, q, v) or (_SINGLE if single else _HALF[kernel])[width]
     return config, {
         "ROWS": config.rows,
         "COLUMNS": config.columns,
@@ -96,8 +120,8 @@ def zeros(ROWS: tl.constexpr, SIZE: tl.constexpr):
 
 @triton.jit
 def dot(a, b, total=None):
-    # "ieee" rules out TF32, and changes nothing for 16-bit operands.
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    precision: tl.constexpr = _EXACT if b.dtype == tl.float32 else "ieee"
+    return tl.dot(a.to(b.dtype), b, total, input_precision=precision)
 
 
 @triton.jit
