@@ -1,13 +1,16 @@
 """A whole attention problem, which a test runs on real ranks and compares with the reference."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass, field
 from itertools import accumulate
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from ring_flash_attn import Layout, attention, reference
+from ring_flash_attn.kernels.launch import Card
 
 LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "balanced", "scattered")
 STRATEGIES = ("ring", "direct", "allgather", "ulysses")
@@ -63,6 +66,8 @@ class Case:
     deterministic: bool = False
     strategy: str = "ring"
     backend: str = "auto"
+    # On `hopper`, plan as for one multiprocessor, so that a small case's programs take many lanes.
+    crowded: bool = False
     seed: int = 0
     given: dict = field(default_factory=dict, repr=False)  # Tensors that replace the drawn ones.
 
@@ -115,6 +120,10 @@ def rank_in(group):
     return dist.get_rank(group) if dist.is_initialized() else 0
 
 
+def crowding():
+    return mock.patch("ring_flash_attn.kernels.hopper.bundles.card", lambda _: Card((9, 0), 1, 0))
+
+
 def run_rank(group, case):
     """One rank's out, lse and gradients, on the CPU."""
     rank, layout, x = (
@@ -129,7 +138,10 @@ def run_rank(group, case):
     inputs = [dout, *(leaf.requires_grad_() for leaf in leaves.values())]
     before = [tensor.clone() for tensor in inputs]
     how = {name: getattr(case, name) for name in ("deterministic", "strategy", "backend")}
-    out, lse = attention(q, k, v, layout, group=group, return_lse=True, **how, **case.options(x))
+    with crowding() if case.crowded else contextlib.nullcontext():
+        out, lse = attention(
+            q, k, v, layout, group=group, return_lse=True, **how, **case.options(x)
+        )
 
     outputs = {out: dout} | ({lse: layout.shard(x["dlse"], rank, -1)} if case.dlse else {})
     grads = torch.autograd.grad(list(outputs), list(leaves.values()), list(outputs.values()))

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cases import STRATEGIES, Case, assert_accurate, check, run_rank
+from cases import STRATEGIES, Case, assert_accurate, check, run, run_rank
 from drawing import draw_call, draw_kernel
 from ring_flash_attn import Layout, attention, gather
 from ring_flash_attn.kernels import backends
@@ -94,6 +94,24 @@ def test_a_cuda_graph_outlives_its_plan():
     assert_accurate(case, {"out": out})
 
 
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256))]
+)
+def test_a_program_of_many_lanes_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    shape = {"lengths": (600, 1, 290), "batch": 5, "heads": 3, "kv_heads": 3, "size": size}
+    case = REALISTIC.but(**shape, world=world, dtype=dtype, backend="hopper", crowded=True)
+    check(case, staged)
+    k = case.tensors()["k"].cpu()
+    k[1, 420, 2] *= 60  # Rows after it score up to about 150 on it, and overflow from 44 on.
+    k[4, 150, 0] *= 60
+    case = case.but(given={"k": k})
+    results = run(case, staged)
+    assert_accurate(case, {name: results[name] for name in ("out", "lse", "dv")})
+
+
 def compile_for(group, kernels):
     """Each rank compiles for one case, and the others then find its kernels on disk."""
     from offline import launch_step
@@ -128,7 +146,7 @@ def test_drawn_cases_match_the_reference(staged, seed):
     failures = []
     for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
         try:
-            check(case, staged)
+            check(case.but(crowded=case.backend == "hopper" and case.seed % 2), staged)
         except AssertionError as failure:
             failures.append(str(failure))
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])

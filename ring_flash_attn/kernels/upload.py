@@ -17,7 +17,7 @@ class _Owner(Protocol):
 
 class _Copies(NamedTuple):
     tensors: tuple[torch.Tensor, ...]
-    stream: Any = None
+    stream: int | None = None
     done: Any = None
 
 
@@ -29,19 +29,26 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def raw_stream(index: int) -> int:
+    """The current stream's handle, as Triton reads it. A `Stream` takes microseconds to build."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def upload(
     owner: _Owner, name: object, device: torch.device, make: Callable[[], Sequence[Array]]
 ) -> tuple[torch.Tensor, ...]:
     """The arrays of `make()` on the device, remembered under `name` as long as `owner` lives."""
     if (copies := owner.derived.get((name, device))) is None:
         copies = owner.derived[name, device] = _send(make(), device)
-    if capturing(device):
+    if copies.stream is None:
+        return copies.tensors
+    if torch.cuda.is_current_stream_capturing():
         _captured[id(copies)] = copies
-    elif copies.stream is not None:
-        if (current := torch.accelerator.current_stream(device.index)) != copies.stream:
-            current.wait_event(copies.done)
-            for tensor in copies.tensors:
-                tensor.record_stream(current)
+    elif raw_stream(device.index) != copies.stream:
+        current = torch.cuda.current_stream(device)
+        current.wait_event(copies.done)
+        for tensor in copies.tensors:
+            tensor.record_stream(current)
     return copies.tensors
 
 
@@ -55,8 +62,8 @@ def _send(arrays: Sequence[Array], device: torch.device) -> _Copies:
         )
     # A copy from pageable memory would wait for the stream.
     tensors = tuple(host.pin_memory().to(device, non_blocking=True) for host in hosts)
-    stream = torch.accelerator.current_stream(device.index)
-    return _Copies(tensors, stream, stream.record_event())
+    stream = torch.cuda.current_stream(device)
+    return _Copies(tensors, stream.cuda_stream, stream.record_event())
 
 
 def tiling(spans: Spans, size: int) -> Tiling:

@@ -18,6 +18,7 @@ from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, is_integer
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
+_REAL = int, float, np.number
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -89,7 +90,7 @@ class Arguments:
         return None
 
     def flag(self, name: str, value: Any) -> bool:
-        if value is None or isinstance(value, int | np.bool_):
+        if value is None or isinstance(value, (int, np.bool_)):
             return bool(value)
         self.complain(name, value, "pass True or False")
         return True
@@ -98,7 +99,7 @@ class Arguments:
         """A float in [low, high)."""
         # This is how torch.compile shows a NumPy scalar.
         scalar = isinstance(value, np.ndarray) and value.ndim == 0
-        if scalar or (isinstance(value, int | float | np.number) and not isinstance(value, bool)):
+        if scalar or (isinstance(value, _REAL) and not isinstance(value, bool)):
             if low <= float(value) < high:
                 return float(value)
         self.complain(name, value, remedy)
@@ -121,22 +122,22 @@ class Arguments:
     def window(self, value: Any) -> list[int]:
         if value is None:
             return [-1, -1]
-        if isinstance(value, tuple | list) and len(value) == 2:
-            if all(is_integer(side) and side >= -1 for side in value):
-                return [min(int(side), MAX_TOKENS) for side in value]
+        if isinstance(value, (tuple, list)) and len(value) == 2:
+            left, right = value
+            if is_integer(left) and is_integer(right) and left >= -1 and right >= -1:
+                return [min(int(left), MAX_TOKENS), min(int(right), MAX_TOKENS)]
         self.complain("window", value, "pass (left, right): token counts, or -1 for no bound")
         return [-1, -1]
 
     def seed(self, value: Any, q: Tensor, dropout_p: float) -> tuple[Tensor | None, int | None]:
+        if value is None:
+            # Drawn outside the op, so that checkpointing replays it under torch.compile too.
+            return torch.randint(2**62, (1,), device=q.device) if dropout_p else None, None
         if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel() == 1:
             return self.tensor("seed", value), None
         if is_integer(value) and -(2**63) <= value < 2**64:
             return None, int(value) - 2**64 if value >= 2**63 else int(value)
-        if value is not None:
-            self.complain("seed", value, "pass a 64-bit int, or an int64 tensor of one element")
-        elif dropout_p:
-            # Drawn outside the op, so that checkpointing replays it under torch.compile too.
-            return torch.randint(2**62, (1,), device=q.device), None
+        self.complain("seed", value, "pass a 64-bit int, or an int64 tensor of one element")
         return None, None
 
     def call(
@@ -161,7 +162,7 @@ class Arguments:
         check: Any = True,
         keep_16_bits: bool = False,
     ) -> Call:
-        q, k, v = (self.tensor(name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+        q, k, v = self.tensor("q", q), self.tensor("k", k), self.tensor("v", v)
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
             q, k, v = autocast(q), autocast(k), autocast(v)
         sinks = self.optional_tensor("sinks", sinks)
@@ -204,7 +205,7 @@ def _needs_grad(x: Tensor | None) -> bool:
 
 def autocast(x: Tensor) -> Tensor:
     """As `scaled_dot_product_attention` does."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type  # The latter builds a string.
     if torch.is_autocast_enabled(kind):
         if x.is_floating_point() and x.dtype != torch.float64:
             return x.to(torch.get_autocast_dtype(kind))

@@ -91,26 +91,35 @@ class Job(NamedTuple):
         return Kernels(self.kernels.backend, replace(self.kernels.scoring, seed=seed))
 
 
+def agreed_job(call: Call, what: str, **results: Tensor) -> contextlib.AbstractContextManager[Job]:
+    """Inside, q's device is the current one, which Triton launches on, and autocast is off."""
+    device = call.q.device
+    kind = device.type
+    elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    if elsewhere or torch.is_autocast_enabled(kind):
+        return _switched(call, what, results)
+    return contextlib.nullcontext(_agree(call, what, results))
+
+
 @contextlib.contextmanager
-def agreed_job(call: Call, what: str, **results: Tensor) -> Iterator[Job]:
+def _switched(call: Call, what: str, results: dict[str, Tensor]) -> Iterator[Job]:
+    with torch.cuda.device_of(call.q), torch.autocast(call.q.device.type, enabled=False):
+        yield _agree(call, what, results)
+
+
+def _agree(call: Call, what: str, results: dict[str, Tensor]) -> Job:
     ranks, device = Ranks.named(call.group), call.q.device
 
     def examine_all() -> tuple[tuple[Shard, Kernels], Fields]:
         found, fields = examine(call, ranks)
-        out_shape, lse_shape = result_shapes(call.q, call.v)
         for name, x in results.items():
-            check_like(name, x, lse_shape if name == "lse" else out_shape, device)
+            check_like(name, x, result_shapes(call.q, call.v)[name == "lse"], device)
         return found, {"the call": what, **fields}
 
-    with contextlib.ExitStack() as stack:
-        # Triton launches on the current device, whatever the tensors'.
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            stack.enter_context(torch.cuda.device(device))
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        shard, kernels = agreed(ranks, call.check and not capturing(device), examine_all)
-        ranks.connect(device)
-        yield Job(call, ranks, shard.rows, shard.plan(), kernels)
+    check = call.check and ranks.size > 1 and not capturing(device)
+    shard, kernels = agreed(ranks, check, examine_all)
+    ranks.connect(device)
+    return Job(call, ranks, shard.rows, shard.plan(), kernels)
 
 
 def _shared_seed(call: Call, ranks: Ranks) -> Tensor:

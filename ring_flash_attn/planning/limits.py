@@ -15,7 +15,7 @@ MAX_CACHE_ROWS = 2**30  # Leaves the decode kernel's 32-bit row numbers room to 
 
 def is_integer(value: object) -> bool:
     """True for Python and NumPy integers. A bool is nearly always a misplaced argument."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
 
 
 def check_world_size(world_size: int) -> int:

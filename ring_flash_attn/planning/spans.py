@@ -28,7 +28,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, causal: bool, window: Sequence[int] = (-1, -1)) -> "Window":
-        left, right = (MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window)
+        left, right = [MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window]
         return cls(left, 0 if causal else right)
 
     def pairs(self, queries: Any, length: Any) -> Any:
@@ -133,6 +133,12 @@ class Tiling(NamedTuple):
     table: Array
     busy: int  # The leading lines that have any column.
     edges: Array  # (first, stop) of every row, padded to whole tiles. (0, 0) if it sees nothing.
+
+    @property
+    def even(self) -> bool:
+        """Whether all busy tiles have the same number of columns."""
+        line = self.table.item
+        return line(0, 2) - line(0, 1) == line(self.busy - 1, 2) - line(self.busy - 1, 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,14 +22,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...planning.spans import Block
-from ..device import INF, find_work
+from ..device import INF, Tile, find_work
 from ..interface import Saved, Scoring
 from ..launch import card, key_gradients
 from ..upload import tiling, work_table
+from .launcher import Launcher
 from .pipes import Pipe, claim, load, make_barriers, make_pipe, make_slots, release, take
 from .tiles import (
     COMPUTE_REGISTERS,
-    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
@@ -37,8 +37,10 @@ from .tiles import (
     accumulator,
     as_operand,
     describe,
+    left_operand,
     load_spans,
     masked,
+    opaque_zero,
     padded,
     store_rows,
     swizzled,
@@ -46,9 +48,7 @@ from .tiles import (
     zeros,
 )
 from .versions import sync_threads, tma_add
-from .walk import advance, plan_walk
-
-_SIDE_BY_SIDE = gl.constexpr(8)  # Owners that go through the table together.
+from .walk import Walk, advance, plan_walk
 
 
 def backward(
@@ -62,16 +62,23 @@ def backward(
     dv: Tensor,
 ) -> None:
     (batch, query_count, heads, size), v_size = saved.q.shape, v.shape[3]
-    width, v_width, keys, queries = padded(size), padded(v_size), 128, 64
+    width, v_width, keys, queries = max(padded(size), 64), padded(v_size), 128, 64
     if max(width, v_width) > 128:
         width, v_width, keys, queries = max(width, 128), max(v_width, 128), 64, 32
+    elif max(width, v_width) == 64 and not scoring.softcap:  # The cap needs the registers.
+        queries = 128
     dq_tile = (queries // 2, width) if width == 64 else (queries, width // 2)
 
     spans, group = block.spans.transposed, heads // k.shape[2]
     table, edges, tiles = work_table(spans, keys, k.device, skip_idle=False)
-    with key_gradients(dk, dv, group, tiling(spans, keys).busy) as results:
+    lines = tiling(spans, keys)
+    # Owners that go through the table together. One shares the L2 best, but uneven tiles need more
+    # of them, so that the longest start first.
+    side_by_side = 1 if lines.even else 8
+    with key_gradients(dk, dv, group, lines.busy) as results:
         owners = results[0].shape[2]
-        _backward_kernel[(tiles * batch * owners,)](
+        _launch(
+            tiles * batch * owners,
             describe(saved.q, queries, width),
             describe(saved.dout, queries, v_width),
             describe(k, keys, width),
@@ -91,10 +98,10 @@ def backward(
             heads,
             group,
             owners,
+            side_by_side,
             card(k.device).multiprocessors,
             SIZE=size,
             V_SIZE=v_size,
-            **LAUNCH_OPTIONS,
         )
 
 
@@ -133,9 +140,10 @@ class Results(NamedTuple):
     key_count: Any
 
 
-@gluon.jit(
-    do_not_specialize=["tiles", "query_count", "key_count", "heads", "group", "owners", "wave"]
-)
+_COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners", "side_by_side", "wave"]
+
+
+@gluon.jit(do_not_specialize=_COUNTS)
 def _backward_kernel(
     q_desc,
     dout_desc,
@@ -157,12 +165,13 @@ def _backward_kernel(
     heads,
     group,
     owners,
+    side_by_side,
     wave,
     SIZE: gl.constexpr,
     V_SIZE: gl.constexpr,
 ):
     QUERIES: gl.constexpr = q_desc.block_shape[2]
-    tile, lane = find_work(table, tiles, gl.num_programs(0) // tiles, _SIDE_BY_SIDE)
+    tile, lane = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     batch, owner, share = lane // owners, lane % owners, heads // owners
     walk = plan_walk(tile, batch, owner * share, share, wave, QUERIES)
 
@@ -173,7 +182,7 @@ def _backward_kernel(
         k=make_slots(k_desc, 1),
         v=make_slots(v_desc, 1),
         kv_full=make_barriers(1, 1).index(0),
-        q=make_pipe(q_desc),
+        q=make_pipe(q_desc, 2),
         dout=make_slots(dout_desc, 2),
         lse=gl.allocate_shared_memory(gl.float32, [2, QUERIES], SHARED_VECTOR),
         delta=gl.allocate_shared_memory(gl.float32, [2, QUERIES], SHARED_VECTOR),
@@ -196,6 +205,9 @@ def _backward_kernel(
         [4, 1],
         [COMPUTE_REGISTERS, LOADER_REGISTERS],
     )
+
+
+_launch = Launcher(_backward_kernel)
 
 
 @gluon.jit
@@ -237,9 +249,13 @@ def _compute(
     PART: gl.constexpr = HALF % PARTS
     FIRST_KEY: gl.constexpr = HALF // PARTS * ROWS
 
+    # Shared memory is the busiest unit, so half of V stays in what registers are left.
+    HOLD_V: gl.constexpr = PARTS == 1 and shared.v.shape[2] == 128 and job.inner is None
+
     tile = job.tile
+    if HALF == 1:
+        tile, walk = Tile(*_uniform(tile)), Walk(*_uniform(walk))
     keys = tile.row + FIRST_KEY + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(QUERIES)))
-    first, stop = load_spans(job.edges, keys)
     blank = zeros(ROWS, QUERIES)
     dk, dv = zeros(ROWS, shared.k.shape[2] // PARTS), zeros(ROWS, shared.v.shape[2] // PARTS)
     query, head = walk.first_query, walk.first_head
@@ -247,19 +263,30 @@ def _compute(
     before = (gl.to_tensor(0), gl.to_tensor(0))
 
     mbarrier.wait(shared.kv_full, 0)
+    if HOLD_V:
+        held = _columns(shared.v.index(0).slice(FIRST_KEY, ROWS), 0, 2).load(left_operand(QUERIES))
     for step in range(walk.steps):
         k = _resident(shared.k, step).slice(FIRST_KEY, ROWS)
         v = _resident(shared.v, step).slice(FIRST_KEY, ROWS)
         q, dout = take(shared.q, step), shared.dout.index(step & 1)
         s = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
-        dp = warpgroup_mma(v, dout.permute((1, 0)), blank, use_acc=False, is_async=True)
-        lse = shared.lse.index(step & 1).load(PER_QUERY)
-        s = warpgroup_mma_wait(1, deps=[s])
+        if HOLD_V:
+            left, right = _columns(dout, 0, 2).permute((1, 0)), _columns(dout, 1, 2).permute((1, 0))
+            dp = warpgroup_mma(held, left, blank, use_acc=False, is_async=True)
+            dp = warpgroup_mma(_columns(v, 1, 2), right, dp, is_async=True)
+        else:
+            dp = warpgroup_mma(v, dout.permute((1, 0)), blank, use_acc=False, is_async=True)
+        s = warpgroup_mma_wait(2 if HOLD_V else 1, deps=[s])
         if job.inner is not None:
             s = tanh(s * job.inner)
         if (query < tile.clear_start) | (query > tile.clear_stop - QUERIES):
+            first, stop = load_spans(job.edges, keys + opaque_zero(step))
             s = masked(s, first - query, stop - query)
-        p = gl.exp2(s * job.gain - lse[None, :])
+        # As in `softmax._step`, a branch keeps the wait for dP behind the exponentials. With a cap
+        # it would spill, and is compiled out.
+        p = s
+        if tile.row >= 0 if job.inner is None else True:
+            p = gl.exp2(s * job.gain - shared.lse.index(step & 1).load(PER_QUERY)[None, :])
         # The derivative of tanh. The floor is for masked scores, where 0 * -inf would be NaN.
         slope = p if job.inner is None else p * gl.maximum(1.0 - s * s, 0.0)
         dp = warpgroup_mma_wait(0, deps=[dp])
@@ -298,10 +325,17 @@ def _compute(
 
 
 @gluon.jit
+def _uniform(values):
+    """A worker gets its arguments through shared memory. After a shuffle ptxas knows that all
+    threads hold the same, and keeps them in uniform registers."""
+    SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return [gl.inline_asm_elementwise(SHUFFLE, "=r,r", [x], gl.int32, False, 1) for x in values]
+
+
+@gluon.jit
 def _resident(slots, step):
-    """K or V. `step >> 30` is 0, but stops the compiler from lifting every wgmma descriptor of the
-    tile out of the loop, where they would spill."""
-    return slots.index(step >> 30)
+    """K or V, with its wgmma descriptors made anew in each step."""
+    return slots.index(opaque_zero(step))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Pipes: pairs of shared-memory slots that pass between writers and both compute warpgroups."""
+"""Pipes: pairs of shared-memory slots that pass between writers and the compute warpgroups."""
 
 from typing import NamedTuple
 
@@ -43,9 +43,9 @@ def make_slots(desc, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def make_pipe(desc):
-    """A pipe of the tiles of `desc`, for the loader to fill."""
-    return Pipe(make_slots(desc, 2), make_barriers(2, 1), make_barriers(2, 2))
+def make_pipe(desc, READERS: gl.constexpr):
+    """A pipe of the tiles of `desc`, for the loader to fill. READERS warpgroups read each tile."""
+    return Pipe(make_slots(desc, 2), make_barriers(2, 1), make_barriers(2, READERS))
 
 
 @gluon.jit

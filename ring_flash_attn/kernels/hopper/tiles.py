@@ -1,5 +1,6 @@
 """Register layouts, TMA descriptors, and small operations on accumulators."""
 
+import functools
 import math
 
 from torch import Tensor
@@ -19,15 +20,19 @@ COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 
 SHARED_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_DESCRIBED = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
+
+
+@functools.cache
+def _described(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, columns * itemsize), 8 * itemsize, rank=4)
 
 
 def padded(size: int) -> int:
     """The width of the tiles for a head size. TMA fills the rest with zeros: there is no copy."""
-    return max(64, 1 << (size - 1).bit_length())
+    return max(32, 1 << (size - 1).bit_length())
 
 
-class _Descriptor(TensorDescriptor):
+class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`describe` meets Triton's conditions already, and checking them is half of a launch."""
 
@@ -37,7 +42,9 @@ def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     x, (by_batch, by_token, by_head) = readable_with_strides(x)
     batch, tokens, heads, size = x.shape
     shape, strides = [batch, heads, tokens, size], [by_batch, by_head, by_token, 1]
-    return _Descriptor(x, shape, strides, [1, 1, rows, columns], _DESCRIBED[x.element_size()])
+    return Descriptor(
+        x, shape, strides, [1, 1, rows, columns], _described(columns, x.element_size())
+    )
 
 
 @gluon.constexpr_function
@@ -92,15 +99,32 @@ def load_spans(edges, rows):
 
 @gluon.jit
 def masked(s, first, stop):
-    """Minus infinity outside each row's columns [first, stop). `first` may be None."""
-    # A column is a compile-time part plus a part per thread. Comparing against the former needs no
-    # register for each column.
+    """Minus infinity outside each row's columns [first, stop).
+
+    A thread holds two of every eight columns of a row, at most 32. A word with a bit for each
+    takes half the instructions that comparing the columns with both ends would.
+    """
     columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
-    fixed, own = columns & ~6, columns & 6
-    seen = fixed < stop[:, None] - own
-    if first is not None:
-        seen &= fixed >= first[:, None] - own
-    return gl.where(seen, s, -INF)
+    first, stop = _held_below(first[:, None], columns), _held_below(stop[:, None], columns)
+    seen = gl.inline_asm_elementwise(
+        "bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", [first, stop - first], gl.int32, True, 1
+    )
+    bit = 1 << ((columns >> 3 << 1) | (columns & 1))  # Known at compile time for each register.
+    return gl.where((seen & bit) != 0, s, -INF)
+
+
+@gluon.jit
+def _held_below(limit, columns):
+    """How many of this thread's columns lie below `limit`."""
+    limit = gl.minimum(gl.maximum(limit - (columns & 6), 0), columns.shape[1])
+    return (limit >> 3 << 1) + gl.minimum(limit & 7, 2)
+
+
+@gluon.jit
+def opaque_zero(count):
+    """0, which the compiler cannot know. What depends on it stays inside the loop over `count`,
+    where lifting it out would take registers that there are not."""
+    return count >> 30
 
 
 @gluon.jit
