@@ -4,6 +4,10 @@
 
 It times a forward plus backward with no transfers, then picks the link rate at which the transfers
 take as long, and times each alone and both. Every rank needs an idle core.
+
+    python benchmarks/overlap.py --paced 2 --tokens 128
+
+makes the kernels as steady as a GPU's, where a CPU's times vary. It needs little of a core.
 """
 
 import argparse
@@ -23,6 +27,7 @@ import torch.distributed as dist
 
 import timing
 from ring_flash_attn import Layout, attention
+from ring_flash_attn.kernels import plain
 from ring_flash_attn.parallel.transport import Message, Ranks
 
 TARGET = 1.15
@@ -32,6 +37,7 @@ ROWS = {
     "transfers": "transfers alone",
     "busy": "  of which bytes / rate",
     "both": "both",
+    "kernels": "  of which in kernels",
     "floor": "  floor of the schedule",
 }
 
@@ -56,13 +62,15 @@ class Links:
         self._posted = shared(world, world, 2)  # [source, target, end]: how many messages.
         self._arrivals = shared(world, world, self._IN_FLIGHT)
         self._out_free, self._in_free = shared(world), shared(world)
+        self.computing = 0.0  # Seconds that this rank has spent between posting and waiting.
 
     def post(self, rate: float, ranks: Ranks, sends: Messages, receives: Messages) -> Any:
         booked = [self._book(ranks.rank, m.peer, 0, m.tensor.nbytes / rate) for m in sends]
         booked += [self._book(m.peer, ranks.rank, 1, m.tensor.nbytes / rate) for m in receives]
-        transfers = _real_post(ranks, sends, receives)
+        transfers, posted = _real_post(ranks, sends, receives), time.monotonic()
 
         def wait() -> None:
+            self.computing += time.monotonic() - posted
             transfers.wait()
             for source, target, number in booked:
                 while (arrival := self._arrival(source, target, number)) is None:
@@ -101,6 +109,21 @@ class NoLinks:
         self.messages.append((sends, receives))
         start = time.monotonic()
         return SimpleNamespace(wait=lambda: self.seconds.append(time.monotonic() - start))
+
+
+def pace(args: argparse.Namespace) -> None:
+    """Each kernel runs, and then waits out a time in proportion to its FLOP."""
+    pairs = args.tokens * (args.ranks * args.tokens + 1) / 2
+
+    def paced(kernel: Callable[..., None], share: float) -> Callable[..., None]:
+        def run(*given: Any) -> None:
+            end = time.monotonic() + args.paced * share * given[3].spans.pairs / pairs
+            kernel(*given)
+            time.sleep(max(0.0, end - time.monotonic()))
+
+        return run
+
+    plain.forward, plain.backward = paced(plain.forward, 1 / 3.5), paced(plain.backward, 2.5 / 3.5)
 
 
 def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, float]:
@@ -144,6 +167,7 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
         "both": partial(once, partial(step, slowed)),
     }
     found = {name: ms for name, (ms, _) in timing.race(timers, args.rounds).items()}
+    found["kernels"] = 1e3 * timing.largest(links.computing / args.rounds, world)
     kernels = np.median([run.seconds for run in runs[-args.rounds :]], axis=0)
     found["floor"] = 1e3 * timing.largest(np.maximum(moved / rate, kernels).sum(), world)
     return {**found, "busy": 1e3 * seconds * args.ratio, "rate": rate}
@@ -152,6 +176,8 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
 def run_rank(rank: int, args: argparse.Namespace, links: Links, store: str, results: Any) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, world_size=args.ranks, rank=rank)
+    if args.paced:
+        pace(args)
     found = measure(rank, args, links)
     if rank == 0:
         results.put(found)
@@ -165,10 +191,11 @@ def main() -> int:
     add("--tokens", type=int, default=2048, help="on each rank")
     add("--strategy", choices=["ring", "direct"], default="ring")
     add("--ratio", type=float, default=1.0, help="time of the transfers over that of the kernels")
+    add("--paced", type=float, metavar="SECONDS", help="the time of a step's kernels, fixed")
     add("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.ranks < 2 or min(args.tokens, args.ratio, args.rounds) <= 0:
-        parser.error("pass at least 2 --ranks, and positive --tokens, --ratio and --rounds")
+    if args.ranks < 2 or min(args.tokens, args.ratio, args.rounds, args.paced or 1) <= 0:
+        parser.error("pass at least 2 --ranks, and positive numbers for the other options")
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or the backward of every rank would start CUDA.
     results = multiprocessing.get_context("fork").SimpleQueue()
@@ -180,14 +207,15 @@ def main() -> int:
 
     print(
         f"{args.ranks} gloo ranks of {args.tokens:,} tokens on {cores} cores: zigzag, "
-        f"{args.strategy}, bf16, links of {found['rate'] / 1e6:.1f} MB/s.\n"
+        f"{args.strategy}, bf16, links of {found['rate'] / 1e6:.1f} MB/s"
+        f"{', paced kernels' if args.paced else ''}.\n"
         f"Forward plus backward on the slowest rank, median of {args.rounds} rounds."
     )
-    if cores < args.ranks:
+    if crowded := cores < args.ranks and not args.paced:
         print("The ranks share cores, so these figures say nothing about overlap.")
     for name, title in ROWS.items():
         print(f"{title:<24}{found[name]:9.1f} ms{found[name] / longer:8.3f}x")
-    passed = cores >= args.ranks and found["both"] <= TARGET * longer
+    passed = not crowded and found["both"] <= TARGET * longer
     print(f"The target for both is {TARGET}x; it {'holds' if passed else 'is not shown'}.")
     return 0 if passed else 1
 
