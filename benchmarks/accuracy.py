@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import plots
+import timing
 from ring_flash_attn import Layout, attention, gather, reference
 from ring_flash_attn.cli.launch import process_group
 from ring_flash_attn.kernels.interface import Kernels
@@ -75,7 +77,9 @@ def errors(group: Any, tokens: int, size: int, device: torch.device) -> list[dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 8192, 65536])
+    timing.add_outputs(parser)
     args = parser.parse_args()
+    results: dict[int, dict[str, dict[int, float]]] = {}
     with process_group() as device:
         worlds = [2**n for n in range(dist.get_world_size().bit_length())]
         groups = [dist.new_group(list(range(world))) for world in worlds]
@@ -88,6 +92,16 @@ def main() -> None:
                     ours, rounded = ({n: f"{1e3 * x:.2f}" for n, x in e.items()} for e in found)
                     cells = [ours["out"], *(f"{ours[n]} ({rounded[n]})" for n in NAMES[1:])]
                     print(f"| {tokens:,} | {world} | {' | '.join(cells)} |", flush=True)
+                    for kind, e in zip(("", ", summed in bf16"), found, strict=True):
+                        for name in NAMES[bool(kind) :]:
+                            table = results.setdefault(tokens, {})
+                            table.setdefault(name + kind, {})[world] = e[name]
+    if results:  # On the first rank.
+        timing.save(args.json, results)
+        panels = [
+            plots.Panel(f"{n:,} tokens", "mean error", x, "ranks") for n, x in results.items()
+        ]
+        plots.draw(args.plot, panels)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+import checks
+import plots
 import timing
 from ring_flash_attn import Layout, attention
 from ring_flash_attn.kernels import plain
@@ -128,16 +130,15 @@ def pace(args: argparse.Namespace) -> None:
 
 def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, float]:
     world, ranks = dist.group.WORLD, Ranks.named("")
-    layout = Layout.zigzag(args.ranks * args.tokens, args.ranks)
-    q, k, v, dout = (
-        torch.randn(args.tokens, heads, SIZE, dtype=torch.bfloat16, requires_grad=True)
-        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
-    )
+    shapes = ((1, args.tokens, heads, SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS))
+    inputs = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
 
-    def step(post: Callable[..., Any]) -> None:
+    def step(post: Callable[..., Any], tensors: list[torch.Tensor] = inputs) -> Any:
+        q, k, v = (x.detach().requires_grad_() for x in tensors[:3])
+        layout = Layout.zigzag(args.ranks * q.shape[1], args.ranks)
         with mock.patch.object(Ranks, "post", lambda *given: post(*given)):
             out = attention(q, k, v, layout, causal=True, strategy=args.strategy)
-            torch.autograd.grad(out, (q, k, v), dout)
+            return torch.autograd.grad(out, (q, k, v), tensors[3])
 
     def once(work: timing.Step) -> float:
         dist.barrier()
@@ -152,6 +153,11 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
     def transfers() -> None:
         for sends, receives in runs[0].messages:
             slowed(ranks, sends, receives).wait()
+
+    short, quick = Layout.zigzag(16 * args.ranks, args.ranks), partial(links.post, 1e9)
+    shape = HEADS, KV_HEADS, SIZE
+    checks.causal_shard("the ring", partial(step, quick), short, rank, shape, torch.device("cpu"))
+    links.computing = 0.0
 
     runs: list[NoLinks] = []
     compute()  # Plans.
@@ -193,6 +199,7 @@ def main() -> int:
     add("--ratio", type=float, default=1.0, help="time of the transfers over that of the kernels")
     add("--paced", type=float, metavar="SECONDS", help="the time of a step's kernels, fixed")
     add("--rounds", type=int, default=5)
+    timing.add_outputs(parser)
     args = parser.parse_args()
     if args.ranks < 2 or min(args.tokens, args.ratio, args.rounds, args.paced or 1) <= 0:
         parser.error("pass at least 2 --ranks, and positive numbers for the other options")
@@ -215,6 +222,9 @@ def main() -> int:
         print("The ranks share cores, so these figures say nothing about overlap.")
     for name, title in ROWS.items():
         print(f"{title:<24}{found[name]:9.1f} ms{found[name] / longer:8.3f}x")
+    timing.save(args.json, found, cores=cores, paced=args.paced)
+    bars = {ROWS[name]: found[name] for name in ("compute", "transfers", "both")}
+    plots.draw(args.plot, [plots.Panel("Overlap on slowed gloo links", "ms", {"ours": bars})])
     passed = not crowded and found["both"] <= TARGET * longer
     print(f"The target for both is {TARGET}x; it {'holds' if passed else 'is not shown'}.")
     return 0 if passed else 1

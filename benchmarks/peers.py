@@ -80,19 +80,21 @@ def pytorch_context_parallel() -> Any:
 
 def context_parallel_step(
     q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None, group: Any = None
-) -> None:
-    """PyTorch's causal, load-balanced ring on cuDNN: forward and, given `dout`, backward."""
+) -> list[Tensor]:
+    """PyTorch's causal, load-balanced ring on cuDNN: out or, given `dout`, dq, dk and dv."""
     cp, group = pytorch_context_parallel(), dist.group.WORLD if group is None else group
     q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
     forward = aten._scaled_dot_product_cudnn_attention
     out, lse, *rest = cp._templated_ring_attention(
         group, 2, forward, q, k, v, is_causal=True, attn_bias=None, compute_log_sumexp=True
     )
-    if dout is not None:
-        names = "cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset"
-        options = dict(zip(names, rest, strict=False), attn_bias=None, dropout_p=0.0)
-        backward = aten._scaled_dot_product_cudnn_attention_backward.default
-        tensors = dout.transpose(1, 2), "grad_out", q, k, v, out, lse
-        cp._templated_ring_attention_backward(
-            group, 2, backward, *tensors, is_causal=True, **options
-        )
+    if dout is None:
+        return [out.transpose(1, 2)]
+    names = "cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset"
+    options = dict(zip(names, rest, strict=False), attn_bias=None, dropout_p=0.0)
+    backward = aten._scaled_dot_product_cudnn_attention_backward.default
+    tensors = dout.transpose(1, 2), "grad_out", q, k, v, out, lse
+    grads = cp._templated_ring_attention_backward(
+        group, 2, backward, *tensors, is_causal=True, **options
+    )
+    return [x.transpose(1, 2) for x in grads[:3]]

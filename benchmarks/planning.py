@@ -19,6 +19,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+import plots
+import timing
 from ring_flash_attn import Layout
 from ring_flash_attn.op.call import STRATEGIES, Arguments, Sharding
 from ring_flash_attn.op.examine import examine
@@ -28,6 +30,8 @@ from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.layout import decode
 from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window
+
+Results = dict[str, dict[str, dict[str, float]]]
 
 LAYOUTS = ("contiguous", "zigzag", "striped", "balanced")
 # Tokens, documents, ranks, and the target in ms.
@@ -42,15 +46,24 @@ def cpu_ms(function: Callable[..., object], *args: object) -> float:
     return (time.process_time() - start) * 1e3
 
 
-def plan_once(kind: str, strategy: str, boundaries: Any, world: int) -> None:
+def plan_once(kind: str, strategy: str, boundaries: Any, world: int) -> Any:
     """All that the first call on a new pack does, for a rank in the middle, 8 to a machine."""
     layout, window = decode(getattr(Layout, kind)(boundaries, world)._code), Window.of(True)
     hosts = [rank // 8 for rank in range(world)]
     route = strategies.choose(strategy, layout, window, SHAPE, lambda: hosts)
-    plans.plan(layout, world // 2, window, *route)
+    return layout, plans.plan(layout, world // 2, window, *route)
 
 
-def planning(repeats: int) -> bool:
+def check(kind: str, boundaries: Any, world: int) -> None:
+    """A query sees as many keys as its position, and itself."""
+    layout, plan = plan_once(kind, "direct", boundaries, world)
+    blocks = plan.own, *(step.block for step in plan.steps if step.block)
+    found, due = sum(x.spans.pairs for x in blocks), (layout.positions(world // 2) + 1).sum()
+    if found != due:
+        raise ArithmeticError(f"the plan for {kind} has {found} pairs, and not {due}")
+
+
+def planning(repeats: int, results: Results) -> bool:
     rng, passed = np.random.default_rng(0), True
 
     def pack(tokens: int, documents: int) -> Any:
@@ -64,7 +77,9 @@ def planning(repeats: int) -> bool:
         # As in a training run, the caches are full, so a new plan reuses an old one's memory.
         for _ in range(40):
             plan_once("zigzag", "ulysses", pack(tokens, documents), world)
+        table = results[f"ms to plan {tokens:,} tokens"] = {}
         for kind in LAYOUTS:
+            check(kind, pack(tokens, documents), world)
             medians = [
                 statistics.median(
                     cpu_ms(plan_once, kind, strategy, pack(tokens, documents), world)
@@ -73,18 +88,23 @@ def planning(repeats: int) -> bool:
                 for strategy in STRATEGIES
             ]
             print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in medians))
+            table[kind] = dict(zip(STRATEGIES, medians, strict=True))
             passed &= max(medians) < target
     return passed
 
 
-def balance(packs: int = 1000, tokens: int = 2**16, world: int = 8) -> bool:
+def balance(results: Results, packs: int = 1000, tokens: int = 2**16, world: int = 8) -> bool:
     slowest, rows = [], []
     for seed in range(packs):
+        timing.progress(f"pack {seed + 1} of {packs}")
         ends = np.cumsum(np.ceil(np.random.default_rng(seed).lognormal(7.5, 1.3, 1000)).astype(int))
         layout = Layout.balanced([0, *ends[ends < tokens], tokens], world)
         demand = Demand.of(layout, Window.of(True))
         slowest.append(demand.work.max() / demand.work.mean() - 1)
         rows.append(demand.foreign_rows.sum() / ((world - 1) * tokens))
+    timing.progress("")
+    shares = {"slowest over the mean": 100 * max(slowest), "direct's rows": 100 * np.mean(rows)}
+    results["% on balanced packs"] = {"balanced": shares}
     print(
         f"\nLayout.balanced on {world} ranks, over {packs} log-normal packs of {tokens:,} tokens."
     )
@@ -114,12 +134,13 @@ def agree(rank: int, store: str, calls: int, results: Any) -> None:
     dist.destroy_process_group()
 
 
-def agreement(calls: int) -> bool:
-    results = multiprocessing.get_context("fork").SimpleQueue()
+def agreement(calls: int, results: Results) -> bool:
+    queue = multiprocessing.get_context("fork").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        args = f"file://{folder}/store", calls, results
+        args = f"file://{folder}/store", calls, queue
         torch.multiprocessing.start_processes(agree, args, AGREEMENT_RANKS, start_method="fork")
-    cpu, wall = np.max([results.get() for _ in range(AGREEMENT_RANKS)], axis=0)
+    cpu, wall = np.max([queue.get() for _ in range(AGREEMENT_RANKS)], axis=0)
+    results["ms to agree"] = {"slowest rank": {"CPU": cpu, "wall": wall}}
     cores = len(os.sched_getaffinity(0))
     print(f"\nAgreement: {AGREEMENT_RANKS} processes on {cores} cores, mean of {calls} calls.")
     print(
@@ -133,11 +154,15 @@ def main() -> int:
     parser.add_argument("--only", choices=["agreement", "planning", "balance"])
     parser.add_argument("--packs", type=int, default=15, help="new packs for each figure")
     parser.add_argument("--calls", type=int, default=500, help="agreements to time")
+    timing.add_outputs(parser)
     args = parser.parse_args()
 
-    passed = args.only not in (None, "planning") or planning(args.packs)
-    passed &= args.only not in (None, "balance") or balance()
-    passed &= args.only not in (None, "agreement") or agreement(args.calls)
+    results: Results = {}
+    passed = args.only not in (None, "planning") or planning(args.packs, results)
+    passed &= args.only not in (None, "balance") or balance(results)
+    passed &= args.only not in (None, "agreement") or agreement(args.calls, results)
+    timing.save(args.json, results)
+    plots.draw(args.plot, [plots.Panel(name, name.split()[0], x) for name, x in results.items()])
     print("\nAll targets hold." if passed else "\nA target is missed.")
     return 0 if passed else 1
 

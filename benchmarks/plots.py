@@ -30,11 +30,11 @@ def draw(path: Path | None, panels: Sequence[Panel], note: str = "") -> None:
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number, title=panel.title, ylabel=panel.unit)
         (_lines if panel.x_label else _bars)(axes, panel, colors)
-        axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        if len(panel.values) > 1:
+            axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         axes.grid(axis="y", alpha=0.3)
         axes.set_axisbelow(True)
-    versions = ", ".join(f"{name} {x}" for name, x in timing.machine().items())
-    figure.supxlabel(f"{note} {versions.removeprefix('device ')}", fontsize="small")
+    figure.supxlabel(f"{note}\n{timing.describe_machine()}".strip(), fontsize="small")
     figure.savefig(path)
 
 

@@ -13,15 +13,18 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+import checks
 import fake_ring
 import peers
+import plots
 import timing
-from workloads import PEER, WORKLOADS, WORLD
+from workloads import PEER, SIZE, WORKLOADS, WORLD, Workload, inputs, with_values
 
 
 class Entry(NamedTuple):
@@ -37,6 +40,26 @@ def build(entry: Entry, rank: int) -> timing.Step:
     fake_ring.become(rank, WORLD, entry.through_nccl)
     workload = WORKLOADS[entry.workload]
     return workload.contestants[entry.name].build(rank, workload.lengths, entry.peer)
+
+
+def alone(entry: Entry, lengths: tuple[int, ...]) -> list[torch.Tensor]:
+    """The first head's q, k, v, dout and dq, from the same call on a world of one rank."""
+    fake_ring.become(0, 1)
+    who = WORKLOADS[entry.workload].contestants[entry.name]
+    torch.manual_seed(0)
+    grads: Any = (who.core or who).build(0, lengths, entry.peer)()
+    torch.manual_seed(0)
+    qkv, dout = inputs(sum(lengths))
+    return [x.detach().reshape(sum(lengths), -1, SIZE)[:, :1].cpu() for x in (*qkv, dout, grads[0])]
+
+
+def check(work: Workload, name: str, remote: Callable[..., Any]) -> None:
+    """What a replayed rank receives is noise, so its results can only be checked on their own."""
+    who, lengths = work.contestants[name], tuple(n // WORLD for n in work.lengths)
+    *tensors, dq = (x.cuda() for x in remote(name, lengths, alone))
+    mask = {"cu_seqlens": [0, *accumulate(lengths)], "causal": True, "window": (who.window, -1)}
+    references = checks.references(tensors, **mask, **with_values(who.features, 1))
+    checks.require(name, {"dq": dq}, *references)
 
 
 def measure(how: Callable[[timing.Step], Any], entry: Entry, rank: int) -> Any:
@@ -60,12 +83,12 @@ def ask(
     processes: dict[bool, Any],
     workload: str,
     name: str,
-    rank: int,
-    task: Callable[[Entry, int], Any],
+    argument: Any,
+    task: Callable[[Entry, Any], Any],
 ) -> Any:
-    """Run `task` in the contestant's process."""
+    """Run `task` in the contestant's process. Its `argument` is most often the rank."""
     entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
-    return processes[name == PEER].submit(task, entry, rank).result()
+    return processes[name == PEER].submit(task, entry, argument).result()
 
 
 def run(
@@ -79,6 +102,9 @@ def run(
         briefly = partial(measure, partial(timing.milliseconds, settle=0.05, timed=0.1))
         return max(range(WORLD), key=lambda rank: remote(name, rank, briefly))
 
+    for name in names:
+        timing.progress(f"{workload}, {name}: checking")
+        check(work, name, remote)
     ranks = {name: slowest_rank(name) if args.rank is None else args.rank for name in names}
     sample = partial(measure, timing.milliseconds)
     timers = {name: partial(remote, name, ranks[name], sample) for name in names}
@@ -107,7 +133,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--through-nccl", action="store_true", help="NCCL's kernel does the copies")
     parser.add_argument("--trace", type=Path, help="a folder for a profile of each contestant")
-    parser.add_argument("--json", type=Path)
+    timing.add_outputs(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
@@ -116,7 +142,7 @@ def main() -> None:
         print(f"{PEER} runs on {peers.kernels_of_peer()}")
     if args.trace:
         args.trace.mkdir(parents=True, exist_ok=True)
-    print(f"One rank of {WORLD}, replayed:", *(f"{k} {x};" for k, x in timing.machine().items()))
+    print(f"One rank of {WORLD}, replayed: {timing.describe_machine()}")
 
     results = {}
     with contextlib.ExitStack() as stack:
@@ -132,12 +158,23 @@ def main() -> None:
                 line = "{name:34}{rank:4}{ms:9.2f}{spread:8.1%}{speed:7.2f}x{tflops:9.0f}"
                 line += "{tokens_per_second:14,.0f}{extra_mib:11.0f}{peak_mib:10.0f}"
                 print(line.format(**row), flush=True)
+            timing.save(args.json, results)
         # Last, because launches stay slower once the profiler has run.
         for workload, rows in results.items() if args.trace else ():
             for number, row in enumerate(rows):
                 trace = partial(timing.trace, args.trace / f"{workload}-{number}.json")
                 ask(args, processes, workload, row["name"], row["rank"], partial(measure, trace))
-    timing.save(args.json, results)
+    draw(args.plot, results)
+
+
+def draw(path: Path | None, results: dict[str, list[dict[str, Any]]]) -> None:
+    names = dict.fromkeys(row["name"] for rows in results.values() for row in rows)
+    values = {
+        name: {key: x["tflops"] for key, rows in results.items() for x in rows if x["name"] == name}
+        for name in names
+    }
+    note = f"One rank of {WORLD}, replayed on one GPU."
+    plots.draw(path, [plots.Panel("Forward plus backward", "TFLOP/s", values)], note)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ docs/scaling.md explains the columns.
 
 import argparse
 import contextlib
-import importlib.util
 import math
 import multiprocessing
 import os
@@ -23,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import checks
 import peers
 import scaling_report as report
 import scaling_steps as steps
@@ -61,8 +61,7 @@ def parse() -> argparse.Namespace:
     add("--no-pytorch", action="store_true", help="leave out PyTorch's context parallel")
     add("--rounds", type=positive, default=3)
     add("--seconds", type=float, default=0.3, help="of each sample")
-    add("--json", type=Path)
-    add("--plot", type=Path, help="a .png, .svg or .pdf")
+    timing.add_outputs(parser)
     add("--trace", type=Path, help="a folder for each rank's profiles of the largest world")
     args = parser.parse_args()
 
@@ -77,12 +76,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"{PEER} needs a GPU; leave out --peer")
     if args.peer:
         peers.check_folder(args.peer)
-    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(f"--plot is {args.plot}; name a .png, .svg or .pdf file")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib; run `pip install matplotlib`")
-    for folder in {path.parent for path in (args.json, args.plot) if path} | {args.trace} - {None}:
-        folder.mkdir(parents=True, exist_ok=True)
+    if args.trace:
+        args.trace.mkdir(parents=True, exist_ok=True)
     return args
 
 
@@ -108,14 +103,27 @@ def contestants(job: Job, args: argparse.Namespace) -> list[Contestant]:
 
 
 def measure(job: Job, label: str, args: argparse.Namespace, peer: Executor) -> Iterator[report.Row]:
-    def run(who: Contestant, task: Callable[[Contestant, Job], Any]) -> Any:
+    def run(who: Contestant, task: Callable[[Contestant, Job], Any], job: Job = job) -> Any:
         return peer.submit(task, who, job).result() if who.library == PEER else task(who, job)
 
     def timers(transfers: bool) -> dict[str, Callable[[], float]]:
         task = partial(steps.milliseconds, args.seconds, transfers)
         return {who.name + " alone" * (not transfers): partial(run, who, task) for who in field}
 
+    def check(who: Contestant) -> None:
+        """On a short pack, whose reference is quick."""
+        lengths = (16 * job.world, 112 * job.world) if args.packed else (128 * job.world,)
+        short, shape = job._replace(lengths=lengths), (job.heads, job.kv_heads, job.head_size)
+
+        def gradients(shards: list[torch.Tensor]) -> Any:
+            return run(who, partial(steps.gradients, [x.cpu() for x in shards]), short)
+
+        layout = steps.layout_of(who, short)
+        checks.causal_shard(who.name, gradients, layout, dist.get_rank(), shape, job.device)
+
     field = contestants(job, args)
+    for who in field:
+        check(who)
     timings = timing.race(timers(True) | (timers(False) if job.world > 1 else {}), args.rounds)
     for who in field:
         if args.trace and job.world == args.world_sizes[-1]:
@@ -158,7 +166,7 @@ def sweep(args: argparse.Namespace, device: torch.device, peer: Executor) -> Ite
 
 def caption(args: argparse.Namespace, device: torch.device, shared: bool) -> str:
     lines = [
-        "; ".join(f"{key} {value}" for key, value in timing.machine().items()),
+        timing.describe_machine(),
         f"{dist.get_backend()}; causal, bf16, {args.heads}/{args.kv_heads} heads of "
         f"{args.head_size}; {'log-normal documents' if args.packed else 'one document'}",
     ]

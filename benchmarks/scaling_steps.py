@@ -88,30 +88,48 @@ def trace(path: Path, who: Contestant, job: Job) -> None:
         timing.trace(path, step)
 
 
+def gradients(tensors: Sequence[Tensor], who: Contestant, job: Job) -> list[Tensor]:
+    """For this rank's q, k, v and dout, all on the CPU. On one rank, a peer gives only dq."""
+    given = [x.to(job.device) for x in tensors]
+    with _warm_step(who, job._replace(backward=True), tensors=given) as step:
+        found: Any = step()
+    return [x.cpu() for x in found[: 3 if job.world > 1 or who.library == OURS else 1]]
+
+
+def layout_of(who: Contestant, job: Job) -> Any:
+    from ring_flash_attn import Layout
+
+    return getattr(Layout, who.layout)([0, *accumulate(job.lengths)], job.world)
+
+
 @contextlib.contextmanager
-def _warm_step(who: Contestant, job: Job, transfers: bool = True) -> Iterator[timing.Step]:
+def _warm_step(
+    who: Contestant, job: Job, transfers: bool = True, tensors: Sequence[Tensor] = ()
+) -> Iterator[timing.Step]:
+    lead = 1, sum(job.lengths) // job.world
+    tensors = tensors or [
+        torch.randn(*lead, heads, job.head_size, device=job.device, dtype=torch.bfloat16)
+        for heads in (job.heads, job.kv_heads, job.kv_heads, job.heads)
+    ]
     # On one rank, the peers would send their gradients to themselves.
     with contextlib.nullcontext() if transfers and job.world > 1 else _without_transfers(who):
-        step = _build(who, job, _groups[job.world])
+        step = _build(who, job, _groups[job.world], *tensors)
         step()  # Compiles and plans.
         yield step
 
 
-def _build(who: Contestant, job: Job, group: Any) -> timing.Step:
-    tokens = sum(job.lengths) // job.world
+def _build(
+    who: Contestant, job: Job, group: Any, q: Tensor, k: Tensor, v: Tensor, dout: Tensor
+) -> timing.Step:
     attend: Callable[..., Tensor] | None = None
     if who.library == OURS:
-        from ring_flash_attn import Layout, attention
+        from ring_flash_attn import attention
 
-        layout = getattr(Layout, who.layout)([0, *accumulate(job.lengths)], job.world)
+        layout = layout_of(who, job)
         attend = partial(attention, layout=layout, group=group, causal=True, strategy=who.strategy)
     elif who.library == PEER:
         attend = workloads.zigzag(who.folder, job.lengths, job.world, group=group)
 
-    q, k, v, dout = (
-        torch.randn(1, tokens, heads, job.head_size, device=job.device, dtype=torch.bfloat16)
-        for heads in (job.heads, job.kv_heads, job.kv_heads, job.heads)
-    )
     if attend is None:
         return partial(peers.context_parallel_step, q, k, v, dout if job.backward else None, group)
     if not job.backward:

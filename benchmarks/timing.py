@@ -5,6 +5,8 @@ inherits the clock that the kernel before it left. So every contestant settles b
 and the order changes from round to round.
 """
 
+import argparse
+import importlib.util
 import json
 import random
 import statistics
@@ -108,6 +110,31 @@ def machine() -> dict[str, str]:
         found["triton"] = metadata.version("triton")
         found["cuDNN"] = str(torch.backends.cudnn.version())
     return found
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
+    """`--json` and `--plot`, checked at once and not after the measuring."""
+
+    def writable(text: str) -> Path:
+        try:
+            Path(text).parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise argparse.ArgumentTypeError(f"cannot make the folder of {text}") from error
+        return Path(text)
+
+    def picture(text: str) -> Path:
+        if Path(text).suffix not in (".png", ".svg", ".pdf"):
+            raise argparse.ArgumentTypeError(f"got {text}; name a .png, .svg or .pdf file")
+        if not importlib.util.find_spec("matplotlib"):
+            raise argparse.ArgumentTypeError("needs matplotlib; run `pip install matplotlib`")
+        return writable(text)
+
+    parser.add_argument("--json", type=writable, metavar="FILE", help="save the figures")
+    parser.add_argument("--plot", type=picture, metavar="FILE", help="a .png, .svg or .pdf")
+
+
+def describe_machine() -> str:
+    return "; ".join(f"{name} {x}" for name, x in machine().items())
 
 
 def save(path: Path | None, results: Any, **more: Any) -> None:

@@ -5,7 +5,7 @@ The package is imported late, because the process that runs its namesake imports
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -27,10 +28,12 @@ PEER, CONTEXT_PARALLEL = "ring-flash-attn 0.1.8", "PyTorch context parallel, cuD
 
 
 class Contestant(NamedTuple):
-    """`build(rank, lengths, folder of the peer)` returns the step."""
+    """`build(rank, lengths, folder of the peer)` returns the step, which returns dq first."""
 
     build: Callable[[int, tuple[int, ...], Path | None], Step]
     window: int = -1
+    features: Mapping[str, Any] = {}  # As `reference.Options` names them.
+    core: "Contestant | None" = None  # The attention inside a step that does more.
 
 
 class Workload(NamedTuple):
@@ -84,7 +87,8 @@ def zigzag(
 
 
 def _drop_in(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
-    attend, (qkv, dout) = zigzag(peer, lengths, WORLD), inputs(1, TOKENS)
+    world = dist.get_world_size()
+    attend, (qkv, dout) = zigzag(peer, lengths, world), inputs(1, sum(lengths) // world)
     return lambda: torch.autograd.grad(attend(*qkv), qkv, dout)
 
 
@@ -95,20 +99,24 @@ def _llama(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
 
 
 def _attention(kind: str = "zigzag", left: int = -1, **options: Any) -> Contestant:
-    """An option given as `Tensor` stands for a value per head."""
-
     def build(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
         from ring_flash_attn import Layout, attention
 
-        layout = getattr(Layout, kind)([0, *accumulate(lengths)], WORLD)
+        layout = getattr(Layout, kind)([0, *accumulate(lengths)], dist.get_world_size())
         qkv, dout = inputs(len(layout.indices(rank)))
-        per_head = 2 ** -torch.linspace(0.25, 8, HEADS, device="cuda")
-        given: Any = {name: per_head if x is Tensor else x for name, x in options.items()}
-        leaves = [*qkv, per_head.requires_grad_()] if "sinks" in options else qkv
+        given = with_values(options, HEADS)
+        leaves = [*qkv, given["sinks"].requires_grad_()] if "sinks" in options else qkv
         attend = partial(attention, layout=layout, causal=True, window=(left, -1), **given)
         return lambda: torch.autograd.grad(attend(*qkv), leaves, dout)
 
-    return Contestant(build, left)
+    how = "strategy", "backend", "deterministic"
+    return Contestant(build, left, {name: x for name, x in options.items() if name not in how})
+
+
+def with_values(options: Mapping[str, Any], heads: int) -> dict[str, Any]:
+    """`Tensor` stands for a value for each of the first `heads`."""
+    per_head = 2 ** -torch.linspace(0.25, 8, HEADS, device="cuda")[:heads]
+    return {name: per_head if x is Tensor else x for name, x in options.items()}
 
 
 def _without_cudnn(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
@@ -131,11 +139,12 @@ class Rotater:
 
 def _context_parallel(rank: int, lengths: tuple[int, ...], peer: Path | None) -> Step:
     peers.pytorch_context_parallel()._create_rotater = lambda *_, **__: Rotater()
-    (q, k, v), dout = inputs(1, TOKENS)
+    (q, k, v), dout = inputs(1, sum(lengths) // dist.get_world_size())
     return partial(peers.context_parallel_step, q, k, v, dout)
 
 
 _BOTH = {PEER: Contestant(_drop_in), "ours, drop-in": Contestant(_drop_in)}
+_LLAMA = Contestant(_llama, core=Contestant(_drop_in))
 _BACKENDS = {
     PEER: Contestant(_drop_in),
     "vendor": _attention(backend="vendor", strategy="ring"),
@@ -154,7 +163,7 @@ WORKLOADS = {
             "sinks": _attention(sinks=Tensor),
             "softcap": _attention(softcap=50.0),
             "ALiBi": _attention(alibi_slopes=Tensor),
-            "dropout": _attention(dropout_p=0.1),
+            "dropout": _attention(dropout_p=0.1, seed=0),
             "deterministic": _attention(deterministic=True),
         },
     ),
@@ -165,7 +174,5 @@ WORKLOADS = {
     "backends": Workload(ONE_DOCUMENT, _BACKENDS),
     "backends-3-documents": Workload((2048, 59136, 4352), _BACKENDS),
     "backends-64-documents": Workload((1024,) * 64, _BACKENDS),
-    "llama": Workload(
-        (2**17,), dict.fromkeys(_BOTH, Contestant(_llama)), llama.LAYERS, llama.LAYER_WEIGHTS
-    ),
+    "llama": Workload((2**17,), dict.fromkeys(_BOTH, _LLAMA), llama.LAYERS, llama.LAYER_WEIGHTS),
 }
