@@ -272,7 +272,7 @@ def main() -> None:
         "--quick", action="store_true", help="leave out forms that never won, and two variants"
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.01, help="to settle, and again to time")
+    parser.add_argument("--seconds", type=float, default=0.005, help="to settle, and again to time")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()

@@ -66,7 +66,14 @@ def test_a_cache_with_other_strides_gets_a_kernel_of_its_own():
 
 @pytest.mark.parametrize(
     ("batch", "rows", "programs"),
-    [(1, 2**20, 132), (16, 8192, 128), (16, 256, 16), (72, 8192, 360), (1000, 8192, 1000)],
+    [
+        (1, 2**20, 132),
+        (16, 8192, 128),
+        (16, 256, 64),
+        (16, 128, 16),
+        (72, 8192, 360),
+        (1000, 8192, 1000),
+    ],
 )
 def test_splits_fill_the_card_in_one_wave_unless_the_cache_is_short(batch, rows, programs):
     k = torch.zeros(1, 1, 1, 128, dtype=torch.bfloat16).expand(batch, rows, 1, 128)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import decode as kernels
-from ..kernels.decode import Result, Share
+from ..kernels.decode import Backend, Result, Share
 from ..kernels.interface import Scoring, wide
 from ..op.call import Arguments
 from ..op.examine import check_heads, check_like, check_types
@@ -65,20 +65,29 @@ def step(
     (batch, queries, heads, _), size = q.shape, share.v.shape[3]
     out = q.new_empty((batch, queries, heads, size))
     lse = q.new_empty((batch, heads, queries), dtype=wide(q.dtype)) if options.return_lse else None
-    if batch and ranks.size == 1:
-        backend.attend(q, share, scoring, Result(out, lse))
-    elif batch:
-        mine = kernels.new_parts(1, q, size)
-        backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
-        parts = _exchange(mine, ranks)
-        _check_refusals(parts, size)
-        backend.combine(parts, size, scoring.sinks, Result(out, lse))
+    if batch:
+        with torch.cuda.device_of(q):  # Triton launches on the current device.
+            _run(q, share, scoring, backend, ranks, Result(out, lse))
     return out if lse is None else (out, lse)
+
+
+def _run(
+    q: Tensor, share: Share, scoring: Scoring, backend: Backend, ranks: Ranks, result: Result
+) -> None:
+    if ranks.size == 1:
+        backend.attend(q, share, scoring, result)
+        return
+    size = share.v.shape[3]
+    mine = kernels.new_parts(1, q, size)
+    backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
+    parts = _exchange(mine, ranks)
+    _check_refusals(parts, size)
+    backend.combine(parts, size, scoring.sinks, result)
 
 
 def _examine(
     q: Tensor, read: Reader, names: tuple[str, str], options: Options
-) -> tuple[Tensor, Share, Scoring, kernels.Backend]:
+) -> tuple[Tensor, Share, Scoring, Backend]:
     arguments = Arguments()
     scale, softcap = arguments.scale(options.scale), arguments.softcap(options.softcap)
     name = arguments.choice("backend", options.backend, kernels.NAMES)

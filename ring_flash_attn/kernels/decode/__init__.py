@@ -32,7 +32,10 @@ class Share(NamedTuple):
     @property
     def capacity(self) -> int:
         """The rows that a sequence can have."""
-        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        pages, rows = self.k.shape[:2]
+        if self.block_table is None:
+            return rows
+        return rows * self.block_table.shape[1] if pages else 0
 
 
 class Result(NamedTuple):

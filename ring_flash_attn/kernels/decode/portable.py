@@ -13,8 +13,6 @@ from ..portable.tiles import View, padded, view
 from . import Result, Share, new_parts
 from .programs import Pages, Spans, Target, attend_kernel, combine_kernel
 
-_SHARED_MEMORY = 72 * 1024  # About what a program takes, unless its tile of keys is doubled.
-
 
 class Config(NamedTuple):
     rows: int  # Of the query tile: the queries of the heads that share a K/V head.
@@ -22,7 +20,6 @@ class Config(NamedTuple):
     warps: int
     stages: int
     splits: int  # Programs that share a sequence's keys.
-    prefetch: int = 0
 
 
 def configure(q: Tensor, share: Share) -> Config:
@@ -32,21 +29,23 @@ def configure(q: Tensor, share: Share) -> Config:
     members, width = queries * heads // kv_heads, padded(max(size, share.v.shape[3], 64))
     rows = 16 if single else min(padded(members), 64 if width <= 128 else 32)
     lanes = batch * kv_heads * -(-members // rows)
-    # Keys in a tile of 32 KiB. fp32 has no tensor cores, and would run out of registers.
+    # A tile of K and V has 32 KiB, except in fp32, which would run out of registers.
     keys = (16 if width > 64 else 32) if single else 8192 // width
+    fitting = max(1, gpu.shared_memory // 1024 // (112 if rows == 64 else 72))  # Side by side.
 
-    # One multiprocessor reads about 50 GB/s, so nearly all are needed: each with one program or,
-    # where that would leave many idle, with as many as fit. A second wave would cost up to 15%.
-    splits, fitting = gpu.multiprocessors // lanes, max(1, gpu.shared_memory // _SHARED_MEMORY)
-    if splits * lanes < 0.85 * gpu.multiprocessors:
+    # One multiprocessor reads about 50 GB/s, so nearly all are needed. Each gets one program or,
+    # where that would leave many idle or waiting for large products, as many as fit. A few more
+    # than that would make a second wave, and cost up to 15%.
+    splits = gpu.multiprocessors // lanes
+    if splits * lanes < 0.85 * gpu.multiprocessors or rows == 64:
         splits = fitting * gpu.multiprocessors // lanes
     splits = max(1, min(splits, share.capacity // keys))
-    # Combining takes about as long as a program needs for four tiles.
-    if share.capacity - share.capacity // splits <= 4 * keys:
+    if share.capacity - share.capacity // splits < 2 * keys:  # Combining costs about one tile.
         splits = 1
-    # A program that is alone has no other to hide its waits, and halves them with a double tile.
-    alone = splits * lanes <= gpu.multiprocessors and share.capacity >= 2 * keys * splits
-    if alone and fitting >= 3 and not single and (rows == 16 or keys < 128):
+
+    # A long program that is alone has no other to hide its waits: a double tile halves them.
+    alone = splits * lanes <= gpu.multiprocessors and fitting >= 3
+    if alone and share.capacity >= 8 * keys * splits and keys < 128 and not single:
         keys *= 2
     # Two tiles are on their way; more gain nothing. A block table takes two stages of its own.
     return Config(rows, keys, 4, 3 if share.block_table is None else 5, splits)
@@ -55,7 +54,7 @@ def configure(q: Tensor, share: Share) -> Config:
 def attend(
     q: Tensor, share: Share, scoring: Scoring, result: Result, config: Config | None = None
 ) -> None:
-    rows, keys, warps, stages, splits, prefetch = config or configure(q, share)
+    rows, keys, warps, stages, splits = config or configure(q, share)
     batch, queries, heads, size = q.shape
     pages, page_size, kv_heads, v_size = share.v.shape
     table, group = share.block_table, heads // kv_heads
@@ -83,7 +82,6 @@ def attend(
         TILES=tiles,
         ROWS=rows,
         KEYS=keys,
-        PREFETCH=prefetch,
         num_warps=warps,
         num_stages=stages,
         **_options(q.device),

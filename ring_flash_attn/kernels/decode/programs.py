@@ -63,7 +63,6 @@ def attend_kernel(
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     # Programs that read the same rows of the cache are neighbours.
@@ -72,12 +71,6 @@ def attend_kernel(
     batch, kv_head = (lane // KV_HEADS).to(tl.int64), lane % KV_HEADS
     query, head = members // GROUP, kv_head * GROUP + members % GROUP
     _take_turn(EARLY)
-    for n in tl.static_range(PREFETCH):
-        ahead = (split + n * splits) * KEYS
-        _prefetch(k_view, batch, kv_head, ahead, tl.minimum(KEYS, capacity - ahead), KV_HEADS)
-        _prefetch(v_view, batch, kv_head, ahead, tl.minimum(KEYS, capacity - ahead), KV_HEADS)
-    if PREFETCH:
-        tl.debug_barrier()  # Or ptxas would put it off until the loads.
 
     first, stop, start, end, broken = _load_spans(spans, batch, query, queries, capacity)
     q = load_tile(q_view, batch, head, query, queries, SIZE)
@@ -137,15 +130,15 @@ def combine_kernel(
     columns = tl.arange(0, _padded(SIZE))[None, :]
     parts += ((batch * queries + query) * heads + head) * _part_width(SIZE)
     if ONE_STEP:
-        count = PARTS
+        count = tl.full([], PARTS, tl.int32)
     _take_turn(EARLY)
 
-    top, total, acc = tl.full([], NO_MAX, tl.float32), 0.0, zeros(1, SIZE)
+    top, total, acc = tl.full([], NO_MAX, tl.float32), tl.full([], 0, tl.float32), zeros(1, SIZE)
     for at in range(0, count, PARTS):
         outs, lses, new_top = (), (), top
         for n in tl.static_range(PARTS):
-            outs += (tl.load(parts + columns, (at + n < count) & (columns < SIZE), 0.0),)
-            lses += (tl.load(parts + SIZE, at + n < count, -INF),)
+            outs += (tl.load(parts + columns, (at + n < count) & (columns < SIZE), 0.0),)  # type: ignore[assignment]
+            lses += (tl.load(parts + SIZE, at + n < count, -INF),)  # type: ignore[assignment]
             new_top = tl.maximum(new_top, lses[n])
             parts += rows.to(tl.int64) * _part_width(SIZE)
         decay = tl.exp(top - new_top)
@@ -173,27 +166,6 @@ def _take_turn(EARLY: tl.constexpr):
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def _prefetch(x, batch, head, row, count, HEADS: tl.constexpr):
-    """Start `count` dense rows on their way to L2. The heads take an equal run of bytes each."""
-    size = count * (x.token // HEADS)
-    start = _from(x, row).pointer.to(tl.pointer_type(tl.int8)) + batch * x.batch + head * size
-    tl.inline_asm_elementwise(
-        """{
-        .reg .pred wanted;
-        mov.u32 $0, %tid.x;
-        setp.eq.u32 wanted, $0, 0;
-        setp.gt.and.s32 wanted, $2, 0, wanted;
-        @wanted cp.async.bulk.prefetch.L2.global [$1], $2;
-        }""",
-        "=&r,l,r",
-        [start, size],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit
