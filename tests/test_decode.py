@@ -15,6 +15,8 @@ from decode_cases import (
     run_step,
 )
 from ring_flash_attn import Layout, ShardedKVCache, attention, decode_attention
+from ring_flash_attn.kernels import decode as kernels
+from ring_flash_attn.kernels.interface import Scoring
 
 UNEVEN = ((40, 0, 0, 1), (0, 0, 9, 0), (0, 0, 0, 0), (150, 0, 2, 0))
 
@@ -99,6 +101,22 @@ def test_a_cache_may_have_no_rows_no_pages_or_no_sequences(gloo, how, page_size,
 
 def test_the_kernels_turn_lengths_and_pages_out_of_range_into_nan(gloo, how):
     gloo.run(1, assert_out_of_range_is_nan, Step(**how))
+
+
+def combined(group, backend, parts):
+    out, lse = torch.zeros(1, 1, 2, 5), torch.zeros(1, 2, 1)
+    chosen = kernels.choose(backend, out, out, Scoring(1.0))
+    chosen.combine(parts, 5, None, kernels.Result(out, lse))
+    return out, lse
+
+
+def test_more_parts_than_one_step_takes_are_all_combined(gloo, how):
+    parts = torch.randn(37, 1, 1, 2, 8, generator=torch.Generator().manual_seed(0))
+    parts[..., 6:], parts[:20, ..., 0, 5] = torch.nan, -torch.inf
+    ((out, lse),) = gloo.run(1, combined, how["backend"], parts)
+    outs, lses = parts[..., :5].double(), parts[..., 5].double()
+    torch.testing.assert_close(out, (outs * lses.softmax(0)[..., None]).sum(0).float())
+    torch.testing.assert_close(lse, lses.logsumexp(0).mT.float())
 
 
 def count_collectives(group, step):

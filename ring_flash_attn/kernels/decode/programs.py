@@ -137,7 +137,8 @@ def combine_kernel(
     for at in range(0, count, PARTS):
         outs, lses, new_top = (), (), top
         for n in tl.static_range(PARTS):
-            outs += (tl.load(parts + columns, (at + n < count) & (columns < SIZE), 0.0),)  # type: ignore[assignment]
+            size = tl.where(at + n < count, SIZE, 0)
+            outs += (tl.load(parts + columns, columns < size, 0.0),)  # type: ignore[assignment]
             lses += (tl.load(parts + SIZE, at + n < count, -INF),)  # type: ignore[assignment]
             new_top = tl.maximum(new_top, lses[n])
             parts += rows.to(tl.int64) * _part_width(SIZE)
