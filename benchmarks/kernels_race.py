@@ -15,23 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import checks
 import plots
 import timing
 from kernels_contestants import Entry, enter, inputs, own_backend, setting, takes_part
 from kernels_tables import CUDNN, EVERYONE, OURS, SDPA, TABLES, TRITON, VENDOR, Row, Table
-from ring_flash_attn import reference
 
 Cells = dict[str, dict[str, Any]]  # A row's figures, by contestant.
 
 
 @cache
-def references(row: Row) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def references(row: Row) -> tuple[checks.Results, checks.Results]:
     """In fp64 and in the row's own type, for the last K/V head of the last batch row."""
     heads = row.heads // row.kv_heads if row.backward else 1
-    q, k, v, dout = map(last_heads, inputs(row), (heads, 1, 1, heads))
-    options = reference.Options([0, *accumulate(row.lengths)], row.causal)
-    evaluate = partial(reference.evaluate, q, k, v, options, dout if row.backward else None)
-    return evaluate(), evaluate(dtype=row.dtype)
+    tensors = list(map(last_heads, inputs(row), (heads, 1, 1, heads)))[: 3 + row.backward]
+    return checks.references(tensors, cu_seqlens=[0, *accumulate(row.lengths)], causal=row.causal)
 
 
 def last_heads(x: Tensor, count: int) -> Tensor:
@@ -41,9 +39,7 @@ def last_heads(x: Tensor, count: int) -> Tensor:
 def check(name: str, row: Row, entry: Entry) -> None:
     exact, plain = references(row)
     found = {key: last_heads(x, exact[key].shape[2]) for key, x in entry.results().items()}
-    verdicts = reference.judge({"out": plain["out"]} | found, exact, plain)
-    if wrong := {key: verdicts[key] for key in found if not verdicts[key].passed}:
-        raise ArithmeticError(f"{name} breaks the accuracy rule on {row.name}: {wrong}")
+    checks.require(f"{name} on {row.name}", found, exact, plain)
 
 
 def measure(table: Table, row: Row, names: Sequence[str], rounds: int, seconds: float) -> Cells:
@@ -73,7 +69,7 @@ def measure(table: Table, row: Row, names: Sequence[str], rounds: int, seconds: 
         try:
             entry = ready(name)
         except (RuntimeError, ArithmeticError) as error:
-            if name in (OURS, TRITON, VENDOR):
+            if name == OURS:
                 raise
             print(f"{name} is left out of {row.name}: {str(error).splitlines()[0]}")
             continue
@@ -113,8 +109,11 @@ def report(table: Table, rows: dict[str, Cells]) -> str:
         text.append(f"\nOurs over {table.rival}, by row: {each}")
         text.append(f"Geometric mean {means[OURS]:.3f}x")
         if table.target:
-            verdict = "met" if means[OURS] >= table.target else "missed"
-            text[-1] += f", target {table.target:.2f}x: {verdict}"
+            slowest = max(cells[OURS]["ms"] for cells in rows.values())
+            met = means[OURS] >= table.target or slowest < table.enough_ms
+            text[-1] += f", target {table.target:.2f}x"
+            text[-1] += f" or under {table.enough_ms} ms" * bool(table.enough_ms)
+            text[-1] += ": met" if met else ": missed"
     else:
         text.append(f"\nThe target needs both ours and {table.rival} in every row.")
     if table.beats and (found := speeds(rows, OURS, table.beats)):

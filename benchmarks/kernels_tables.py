@@ -46,6 +46,7 @@ class Table(NamedTuple):
     rival: str
     target: float | None  # The geometric mean of the rival's time over ours.
     beats: str | None = None  # Who must be slower in every row.
+    enough_ms: float = 0.0  # Times under this meet the target too.
     contestants: tuple[str, ...] = EVERYONE
 
 
@@ -82,10 +83,11 @@ TABLES = {
     "models-fp32": Table("Backward, fp32, models' shapes", _models(FP32), EFFICIENT, 1.0),
     # The GPU is done with these long before the host has launched the next.
     "host": Table(
-        "Host time of a forward, bf16 (under 0.060 ms meets the target too)",
+        "Host time of a forward, bf16",
         [Row((128,), BF16, causal=True)],
         SDPA,
         0.5,
+        enough_ms=0.06,
         contestants=(OURS, TRITON, VENDOR, SDPA, FLASH_3),
     ),
 }

@@ -28,7 +28,7 @@ from ring_flash_attn.planning.plans import plan
 from ring_flash_attn.planning.spans import Window
 
 # The KiB of shared memory that a program may use, by compute capability.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 class Report(NamedTuple):

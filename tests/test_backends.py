@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from cases import Case, check
 from ring_flash_attn.kernels import backends
 from ring_flash_attn.kernels.interface import Scoring
 from ring_flash_attn.kernels.launch import Card
@@ -166,11 +167,15 @@ def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, op
         *((120, size, BF16, {}) for size in (64, 128, 256)),
         (89, 1, FP16, {}),
         (90, 128, BF16, {}),
+        (90, 256, BF16, {}),
+        (90, 128, FP32, {}),
+        (100, 64, FP32, {}),
     ],
 )
 def test_portable_kernels_fit_the_shared_memory(capability, size, dtype, features):
     for kernel in offline.compile_step("triton", size, size, dtype, capability, **features):
         assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.metadata.tmem_size <= 512  # The columns of sm_100's tensor memory.
         assert ".tf32" not in kernel.asm["ptx"]
 
 
@@ -182,3 +187,7 @@ def test_new_lengths_need_no_new_kernels(backend):
         for kernel in offline.compile_step(backend, 128, 128, BF16, tokens=tokens)
     ]
     assert len({kernel.hash for kernel in kernels}) == len({kernel.name for kernel in kernels})
+
+
+def test_the_widest_heads_are_right_with_a_kernel_each_for_dk_and_dv(gloo):
+    check(Case(backend="triton", dtype=FP32, world=2, size=136, v_size=24, dropout_p=0.2), gloo)

@@ -36,7 +36,7 @@ def test_a_wrong_result_is_never_timed(monkeypatch, capsys):
     monkeypatch.setattr(kernels_contestants, "_function", lambda name, row: function(name, SMALL))
     full = SMALL._replace(causal=False)
     assert measure(full, [NAIVE]) == {} and "accuracy rule" in capsys.readouterr().out
-    with pytest.raises(ArithmeticError, match="ours breaks the accuracy rule"):
+    with pytest.raises(ArithmeticError, match=r"ours on .* breaks the accuracy rule"):
         measure(full, [OURS])
 
 
@@ -48,3 +48,9 @@ def test_the_report_sets_the_geometric_mean_beside_the_target():
     text = kernels_race.report(TABLES["models"], {"a": cells(1, 8, 2), "b": cells(4, 2, 3)})
     assert "Geometric mean 2.000x, target 1.00x: met" in text
     assert "Worst row 0.75x FlashAttention-2, target above 1x: missed" in text
+
+
+@pytest.mark.parametrize(("ms", "verdict"), [(0.05, "met"), (0.07, "missed")])
+def test_host_time_may_meet_either_of_its_targets(ms, verdict):
+    cells = {name: {"ms": x, "tflops": 1, "mib": 1} for name, x in ((OURS, ms), (SDPA, 0.01))}
+    assert kernels_race.report(TABLES["host"], {"a": cells}).endswith(f"0.06 ms: {verdict}")

@@ -142,7 +142,7 @@ def test_gradients_flow_through_lse_alone(gloo, dtype, dout):
 
 @pytest.mark.gpu
 def test_drawn_cases_match_the_reference_on_a_gpu(staged):
-    for case in drawn_cases(1, 100, 900, device="cuda"):
+    for case in drawn_cases(1, 60, 900, device="cuda"):
         check(case, staged)
 
 

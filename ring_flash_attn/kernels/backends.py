@@ -71,12 +71,14 @@ class _Guarded:
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
-            if self._backend is self._spare:
+            # A capture fails for reasons of its own, and follows a call that did the compiling.
+            captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            if captured or self._backend is self._spare:
                 raise
             # If this fails too, the fault is the call's, and `hopper` stays.
             result = getattr(self._spare, name)(*args, **options)
             self._backend = self._spare
-            cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+            cause = " ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
             _warn_once(f"the 'hopper' back end does not compile here ({cause}); using a slower one")
             return result
 

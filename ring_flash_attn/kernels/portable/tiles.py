@@ -29,14 +29,20 @@ _HALF_ROOMY = {
     "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
     "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2)},
 }
-_SINGLE = {64: Config(64, 32, 4, 2), 128: Config(32, 16, 4, 1), 256: Config(16, 32, 8, 1)}
+_HALF_SM_90 = {
+    "forward": {256: Config(128, 64, 8, 2)},
+    "dq": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2)},
+    "dk": {256: Config(128, 32, 8, 2)},
+    "dv": {256: Config(128, 64, 8, 2)},
+}
+# From 64 rows on, fp32 tiles spill before sm_90, and outgrow the tensor memory of sm_100.
+_SINGLE = {64: Config(16, 64, 4, 1), 128: Config(16, 64, 4, 1), 256: Config(16, 32, 4, 1)}
+# One stage: operands are split in registers, so a second program hides loads better than a buffer.
 _SINGLE_SM_90 = {
-    "forward": {64: Config(128, 64, 8, 2), 128: Config(128, 32, 8, 2)},
-    "dq": {32: Config(64, 64, 4, 2), 64: Config(128, 64, 8, 2), 128: Config(128, 32, 8, 1)},
-    "dkdv": {32: Config(64, 64, 4, 2)},
-    # In fp32 a sum takes twice its registers, and then dK and dV do not fit side by side.
-    "dk": {128: Config(128, 32, 8, 1)},
-    "dv": {128: Config(128, 32, 8, 1)},
+    "forward": {64: Config(64, 64, 4, 1), 128: Config(128, 64, 8, 1), 256: Config(64, 32, 4, 1)},
+    "dq": {64: Config(64, 64, 4, 1), 128: Config(128, 32, 8, 1)},
+    "dkdv": {64: Config(64, 64, 4, 1), 128: Config(128, 32, 8, 1)},
+    "dv": {256: Config(64, 32, 4, 1)},
 }
 # Three bf16 numbers hold all 24 bits of an fp32 one, and six products of those parts all that
 # matter. The interpreter lacks that.
@@ -48,25 +54,22 @@ def padded(size: int) -> int:
 
 
 def key_kernels(q: Tensor, v: Tensor) -> tuple[str, ...]:
-    """One kernel for dK and dV, or one for each."""
-    return ("dk", "dv") if _tuned("dk", q, v) else ("dkdv",)
-
-
-def _tuned(kernel: str, q: Tensor, v: Tensor) -> Config | None:
-    """Better tiles than those that fit every card."""
-    gpu, width = card(q.device), max(32, padded(q.shape[3]), padded(v.shape[3]))
-    if q.element_size() == 4:
-        table = _SINGLE_SM_90 if gpu.capability == (9, 0) else {}
-    else:
-        table = _HALF_ROOMY if gpu.shared_memory >= 160 * 1024 else {}
-    return table.get(kernel, {}).get(width)
+    """At the widest, dK and dV crowd each other out of the registers, and get a kernel each."""
+    if max(q.shape[3], v.shape[3]) > 128:
+        if q.element_size() == 4 or card(q.device).capability == (9, 0):
+            return "dk", "dv"
+    return ("dkdv",)
 
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
     """A kernel's tile sizes, and the keyword arguments of its launch."""
     size, v_size, single = q.shape[3], v.shape[3], q.element_size() == 4
-    width = max(64, padded(size), padded(v_size))
-    config = _tuned(kernel, q, v) or (_SINGLE if single else _HALF[kernel])[width]
+    gpu, width, config = card(q.device), max(64, padded(size), padded(v_size)), None
+    if gpu.capability == (9, 0):
+        config = (_SINGLE_SM_90 if single else _HALF_SM_90).get(kernel, {}).get(width)
+    if not config and not single and gpu.shared_memory >= 160 * 1024:
+        config = _HALF_ROOMY[kernel].get(width)
+    config = config or (_SINGLE if single else _HALF[kernel])[width]
     return config, {
         "ROWS": config.rows,
         "COLUMNS": config.columns,
