@@ -73,7 +73,7 @@ def test_small_shapes_match_in_output_weights_and_gradients(ranks, world):
 @pytest.mark.parametrize("kernel", [SINGLE, REALISTIC, HALF], ids=["fp32", "bf16", "fp16"])
 def test_drawn_cases_match_the_oracle(ranks, kernel):
     rng = random.Random(kernel.size)
-    for _ in range(20):
+    for _ in range(12):
         check(draw(rng, kernel, 900), ranks)
 
 

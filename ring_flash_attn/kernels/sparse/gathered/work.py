@@ -19,8 +19,12 @@ from ..interface import Task
 COUNTS = ["table", "capacity", "entries", "batches", "tokens", "heads", "key_tiles", "key_count"]
 _LISTS_AT_ONCE = 128
 _WAVES = 64
-# For 16-bit heads of 65 to 128, on a card with an H100's shared memory.
-_MEASURED = {"dkdv": Config(128, 64, 8, 5), "dq": Config(128, 64, 8, 3)}
+# In 16 bits on sm_90, by kernel and padded head size: the fastest that were tried on an H200.
+_SM_90 = {
+    ("select", 128): Config(64, 32, 4, 2),
+    ("dq", 64): Config(64, 64, 4, 3),
+    ("dq", 128): Config(128, 64, 8, 3),
+}
 
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
@@ -28,9 +32,8 @@ def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]
     config, options = tiles.configure("dq" if kernel == "select" else kernel, q, v)
     if kernel == "dkdv":  # Its loop loads addresses and then queries, and both take stages.
         config = config._replace(stages=2 * config.stages - 1)
-    if q.element_size() == 2 and 64 < max(q.shape[3], v.shape[3]) <= 128:
-        if card(q.device).shared_memory >= 200 * 1024:
-            config = _MEASURED.get(kernel, config)
+    if q.element_size() == 2 and card(q.device).capability == (9, 0):
+        config = _SM_90.get((kernel, tiles.padded(max(q.shape[3], v.shape[3]))), config)
     names = "ROWS", "COLUMNS", "num_warps", "num_stages"
     return config, options | dict(zip(names, config, strict=True))
 
