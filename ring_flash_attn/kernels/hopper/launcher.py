@@ -22,11 +22,12 @@ class Launcher:
     def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
         """`args` begin with a descriptor. `constants` are the kernel's last parameters."""
         kinds = [_kind(x) if type(x) is not int else int for x in args]
-        key = args[0].base.get_device(), *kinds, *constants.values()
+        device = args[0].base.get_device()
+        key = device, *kinds, *constants.values()
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self._kernel[(programs,)](*args, **constants, **LAUNCH_OPTIONS)
         else:
-            compiled[programs, 1, 1](*args, *constants.values(), stream=raw_stream(key[0]))
+            compiled[programs, 1, 1](*args, *constants.values(), stream=raw_stream(device))
 
 
 def _kind(x: Any) -> Any:
