@@ -24,6 +24,7 @@ newest-triton: $(READY) build/triton-$(NEWEST_TRITON)/ready
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(RUN) -c "from importlinter.cli import lint_imports_command as run; run()" --no-cache --no-logo
 	$(RUN) -m mypy
 
 .venv/ready: requirements-dev.txt pyproject.toml
