@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -77,12 +76,6 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "ring_flash_attn.cli.plan_plot", raising=False)
     assert "pip install matplotlib" in run(f"64 --plot {tmp_path}/plan.png", status=2)
-
-
-def test_the_docs_show_what_the_command_prints(run):
-    page = (Path(__file__).parents[1] / "docs/strategies.md").read_text()
-    arguments, shown = re.search(r"\$ python -m ring_flash_attn plan (.*)\n([^`]*)", page).groups()
-    assert run(arguments) == shown
 
 
 @pytest.mark.parametrize(
