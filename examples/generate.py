@@ -27,7 +27,10 @@ def prefill(model: Any, prompts: list[Tensor], capacity: int, group: Any) -> lis
     rank, world, caches = dist.get_rank(group), dist.get_world_size(group), []
     layout = Layout.zigzag([0, *accumulate(map(len, prompts))], world)
     if layout.num_tokens < world:  # A model cannot run on no tokens.
-        raise SystemExit(f"the prompts are too short for {world} ranks; use fewer ranks")
+        raise SystemExit(
+            f"the prompts have {layout.num_tokens} tokens before their last, but the ranks need "
+            f"{world}, one each; pass longer prompts"
+        )
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         caches.append(ShardedKVCache(k, v, layout, capacity=capacity, group=group))

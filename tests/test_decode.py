@@ -91,7 +91,8 @@ def without_rows(group, step, shape):
 
 
 @pytest.mark.parametrize(
-    ("page_size", "shape", "batch"), [(None, (2, 0), 2), (4, (0, 4), 2), (None, (0, 3), 0)]
+    ("page_size", "shape", "batch"),
+    [(None, (2, 0), 2), (4, (0, 4), 2), (4, (2, 0), 2), (None, (0, 3), 0)],
 )
 def test_a_cache_may_have_no_rows_no_pages_or_no_sequences(gloo, how, page_size, shape, batch):
     step = Step(((0, 0),), page_size=page_size, **how)
@@ -244,8 +245,17 @@ def refused_on_rank_1(group, step, changes):
     return str(caught.value), run_step(group, step)["out"].isfinite().all().item()
 
 
-@pytest.mark.parametrize("changes", [{"cache_seqlens": torch.tensor([99] * 4)}, {"v_cache": None}])
-def test_one_ranks_bad_cache_raises_on_all_and_leaves_the_group_usable(gloo, changes):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cache_seqlens": torch.tensor([99] * 4)},
+        {"v_cache": None},
+        {"v_cache": zeros(0)},
+        {"v_cache": zeros(4, 12, 2 * 16)},
+        {"q": zeros(4, 1, 4, 16).requires_grad_()},
+    ],
+)
+def test_one_ranks_bad_input_raises_on_all_and_leaves_the_group_usable(gloo, changes):
     errors, usable = zip(*gloo.run(3, refused_on_rank_1, Step(UNEVEN), changes), strict=True)
     assert errors[1].startswith(*changes) and all(usable)
     assert errors[0] == errors[2] and "rank 1 of the group refused" in errors[0]

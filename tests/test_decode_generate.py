@@ -56,6 +56,16 @@ def test_gpu_ranks_generate_as_one_process_does(nccl):
     assert_alike(nccl.run(2, tiny, "gemma2", "cuda"), tiny(None, "gemma2"))
 
 
+def too_short(group):
+    with pytest.raises(SystemExit) as caught:
+        generated(group, build(), PROMPTS[1:2], 1)
+    return str(caught.value)
+
+
+def test_a_prompt_that_leaves_a_rank_no_token_is_refused(gloo):
+    assert "need 1, one each; pass longer prompts" in gloo.run(1, too_short)[0]
+
+
 def test_call_with_refuses_what_would_be_ignored():
     model, ids = build(), PROMPTS[0][None]
     with pytest.raises(ValueError, match=r"call parallelize\(model\) first"):

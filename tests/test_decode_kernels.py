@@ -54,6 +54,15 @@ def test_keys_arrive_by_wide_asynchronous_copies_and_only_after_the_wait(page_si
         assert report.sass.index("ACQBULK") < report.sass.index(" LDG")
 
 
+def test_pages_of_no_rows_do_not_compile_to_a_trap():
+    x = BF16.but(lengths=((0,),), page_size=16).arguments(0)
+    q, k = x["q"], x["k_cache"][:, :0]
+    share = Share(k, k, x["cache_seqlens"], block_table=x["block_table"])
+    with offline.compiling(90) as kernels:
+        portable.attend(q, share, Scoring(0.1), Result(q.clone()))
+    assert "trap" not in kernels[0].asm["ptx"] and "st.global" in kernels[0].asm["ptx"]
+
+
 def test_a_growing_cache_needs_no_new_kernels():
     steps = [BF16.but(lengths=((n,) * 9,), rows=2048 + n) for n in (0, 1, 16, 777)]
     assert len({kernel.hash for step in steps for kernel in compiled(step)}) == 2

@@ -48,8 +48,8 @@ def decode_attention(
 
     Returns:
         `out`, shaped like `q` with `v_cache`'s head size; or with `return_lse`, `(out, lse)`, where
-        `lse` is `[batch, heads, queries]` in fp32. On a GPU, a sequence whose length or page
-        number is out of range on any rank is NaN on all of them.
+        `lse` is `[batch, heads, queries]` in fp32 (fp64 for fp64 input). On a GPU, a sequence whose
+        length or page number is out of range on any rank is NaN on all of them.
 
     Raises:
         ValueError: If the input is bad. The other ranks raise too on a CPU, and get NaN on a GPU.

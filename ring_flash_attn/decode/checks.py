@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..kernels.decode import Share
 from ..op.call import Arguments
+from ..parallel.transport import unusable
 from ..planning.limits import MAX_CACHE_ROWS, MAX_DECODE_QUERIES
 
 
@@ -30,7 +31,9 @@ def autocast_to(dtype: torch.dtype, x: Tensor) -> Tensor:
     return x.to(dtype) if cast else x
 
 
-def check_queries(q: Tensor) -> None:
+def check_queries(q: Any) -> None:
+    if fault := unusable(q):
+        raise ValueError(f"q {fault}")
     if q.dim() != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; pass [batch, queries, heads, size]")
     if not 1 <= q.shape[1] <= MAX_DECODE_QUERIES:

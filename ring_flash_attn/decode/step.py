@@ -51,14 +51,15 @@ def step(
     q: Any, v: Any, read: Reader, names: tuple[str, str], options: Options, ranks: Ranks
 ) -> Any:
     """`read` checks and returns this rank's share, whose K and V are called `names`."""
-    (q,) = read_inputs(Arguments(), q=q)
-    check_queries(q)
+    check_queries(q)  # Without their shape, a rank cannot even send a refusal.
     ranks.check_device(q.device, "q", point_to_point=False)
     try:
         q, share, scoring, backend = _examine(q, read, names, options)
     except ValueError:
         if ranks.size > 1:
-            size = v.shape[-1] if isinstance(v, Tensor) and v.dim() else q.shape[3]
+            # A part of another size than the others' would abort the process.
+            shaped = isinstance(v, Tensor) and not v.is_nested and v.dim() == 4
+            size = (v if shaped else q).shape[3]
             _exchange(kernels.new_parts(1, q, size).fill_(_REFUSED), ranks)
         raise
 
@@ -89,6 +90,7 @@ def _examine(
     q: Tensor, read: Reader, names: tuple[str, str], options: Options
 ) -> tuple[Tensor, Share, Scoring, Backend]:
     arguments = Arguments()
+    read_inputs(arguments, q=q)
     scale, softcap = arguments.scale(options.scale), arguments.softcap(options.softcap)
     name = arguments.choice("backend", options.backend, kernels.NAMES)
     arguments.flag("return_lse", options.return_lse)

@@ -78,7 +78,8 @@ def attend(
         GROUP=group,
         SIZE=size,
         V_SIZE=v_size,
-        PAGE_SIZE=None if table is None else page_size,
+        # Pages of no rows are never read, but a division by 0 would compile to a trap.
+        PAGE_SIZE=None if table is None else max(page_size, 1),
         TILES=tiles,
         ROWS=rows,
         KEYS=keys,
