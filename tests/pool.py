@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 import types
+import warnings
 from multiprocessing.connection import wait
 
 import torch
@@ -104,6 +105,7 @@ def _fork_ranks(env, lifeline, pipes, *settings):
 
 def _serve(rank, size, pipe, device, backend, timeout, folder):
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", "the 'hopper' back end")  # Or a broken kernel would pass.
     if device == "cuda":
         if torch.cuda.device_count() > 1:  # Else idle ranks need no context.
             torch.cuda.set_device(rank % torch.cuda.device_count())
