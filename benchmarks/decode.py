@@ -14,7 +14,6 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,9 +23,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import checks
 import plots
 import timing
-from ring_flash_attn import decode_attention, reference
+from ring_flash_attn import decode_attention
 from ring_flash_attn.kernels.decode import Result, Share, portable
 from ring_flash_attn.kernels.interface import Scoring
 
@@ -171,9 +171,8 @@ class Bench:
             scores = q[-1, 0, -group:].to(dtype) * SIZE**-0.5 @ k[-1, :, -1].to(dtype).T
             return {"out": scores.softmax(1) @ v[-1, :, -1].to(dtype)}
 
-        verdict = reference.judge({"out": found}, expected(torch.float64), expected(DTYPE))["out"]
-        if not verdict.passed:
-            raise ArithmeticError(f"{name} breaks the accuracy rule on {cell.name}: {verdict}")
+        exact, plain = expected(torch.float64), expected(DTYPE)
+        checks.require(f"{name} on {cell.name}", {"out": found}, exact, plain)
 
     def timer(self, cell: Cell, form: Form) -> Timer:
         inputs, graph = self.inputs(cell, form.head_major), torch.cuda.CUDAGraph()
@@ -273,12 +272,11 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.005, help="to settle, and again to time")
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--plot", type=Path)
+    timing.add_outputs(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
-    print(*(f"{name} {x};" for name, x in timing.machine().items()))
+    print(timing.describe_machine())
 
     bench = Bench(GRID + LONG)
     copy_rate = bench.copy_rate()

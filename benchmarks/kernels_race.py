@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import accumulate
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -166,12 +165,11 @@ def main(description: str) -> None:
     parser.add_argument("--seconds", type=float, default=0.04, help="to settle, and again to time")
     jobs = min(12, os.cpu_count() or 1)
     parser.add_argument("--jobs", type=int, default=jobs, help="compiling processes; 0 for none")
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--plot", type=Path)
+    timing.add_outputs(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
-    print(*(f"{name} {x};" for name, x in timing.machine().items()))
+    print(timing.describe_machine())
 
     tables = {key: TABLES[key] for key in args.tables}
     names = {k: [n for n in x.contestants if n in args.contestants] for k, x in tables.items()}

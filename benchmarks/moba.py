@@ -8,7 +8,6 @@ card. The replayed rank has its transfers imitated, and says nothing about a net
 
 import argparse
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -168,8 +167,7 @@ def main() -> None:
     )
     add("--strategy", nargs="+", choices=STRATEGIES, default=["auto"], help="of the replay")
     add("--rounds", type=int, default=3, help="at 128K tokens; the other rows have one")
-    add("--json", type=Path)
-    add("--plot", type=Path)
+    timing.add_outputs(parser)
     args = parser.parse_args()
     if min(args.chunk_size, args.top_k, args.rounds, *args.lengths) < 1:
         parser.error("--lengths, --chunk-size, --top-k and --rounds take numbers above 0")
@@ -177,7 +175,7 @@ def main() -> None:
         parser.error("this benchmark needs a CUDA GPU")
 
     base, results = Shape(TARGET_TOKENS, chunk_size=args.chunk_size, top_k=args.top_k), {}
-    print(*(f"{name} {x};" for name, x in timing.machine().items()))
+    print(timing.describe_machine())
     print(f"bf16, 32/8 heads of 128, chunks of {base.chunk_size}, top_k {base.top_k}\n")
     print(line("tokens", [title for title, _ in _COLUMNS.values()]))
     print(line("---", ["--:"] * len(_COLUMNS)))

@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.layout import decode
 from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window
+from workloads import lognormal_pack
 
 Results = dict[str, dict[str, dict[str, float]]]
 
@@ -97,8 +99,7 @@ def balance(results: Results, packs: int = 1000, tokens: int = 2**16, world: int
     slowest, rows = [], []
     for seed in range(packs):
         timing.progress(f"pack {seed + 1} of {packs}")
-        ends = np.cumsum(np.ceil(np.random.default_rng(seed).lognormal(7.5, 1.3, 1000)).astype(int))
-        layout = Layout.balanced([0, *ends[ends < tokens], tokens], world)
+        layout = Layout.balanced([0, *accumulate(lognormal_pack(tokens, seed))], world)
         demand = Demand.of(layout, Window.of(True))
         slowest.append(demand.work.max() / demand.work.mean() - 1)
         rows.append(demand.foreign_rows.sum() / ((world - 1) * tokens))

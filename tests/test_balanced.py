@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import workloads
 from cases import STRATEGIES, Case, check
 from ring_flash_attn import Layout
 from ring_flash_attn.planning.plans import plan
@@ -17,8 +18,7 @@ TOKENS, WORLD = 65536, 8
 
 
 def lognormal_pack(seed, tokens=TOKENS):
-    ends = np.cumsum(np.ceil(np.random.default_rng(seed).lognormal(7.5, 1.3, 1000)).astype(int))
-    return [0, *ends[ends < tokens].tolist(), tokens]
+    return np.cumsum([0, *workloads.lognormal_pack(tokens, seed)]).tolist()
 
 
 def owners(layout):

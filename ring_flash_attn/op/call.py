@@ -15,7 +15,7 @@ from torch import Tensor
 from ..kernels.backends import NAMES as BACKENDS
 from ..parallel.transport import group_name, unusable
 from ..planning.layout import Layout
-from ..planning.limits import MAX_TOKENS, is_integer
+from ..planning.limits import MAX_TOKENS, WINDOW_REMEDY, is_integer, is_window
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
 _REAL = int, float, np.number
@@ -122,11 +122,9 @@ class Arguments:
     def window(self, value: Any) -> list[int]:
         if value is None:
             return [-1, -1]
-        if isinstance(value, (tuple, list)) and len(value) == 2:
-            left, right = value
-            if is_integer(left) and is_integer(right) and left >= -1 and right >= -1:
-                return [min(int(left), MAX_TOKENS), min(int(right), MAX_TOKENS)]
-        self.complain("window", value, "pass (left, right): token counts, or -1 for no bound")
+        if is_window(value):
+            return [min(int(value[0]), MAX_TOKENS), min(int(value[1]), MAX_TOKENS)]
+        self.complain("window", value, WINDOW_REMEDY)
         return [-1, -1]
 
     def seed(self, value: Any, q: Tensor, dropout_p: float) -> tuple[Tensor | None, int | None]:

@@ -12,10 +12,19 @@ MAX_RANKS = 4096
 MAX_DECODE_QUERIES = 16
 MAX_CACHE_ROWS = 2**30  # Leaves the decode kernel's 32-bit row numbers room to overshoot.
 
+WINDOW_REMEDY = "pass (left, right): token counts, or -1 for no bound"
+
 
 def is_integer(value: object) -> bool:
     """True for Python and NumPy integers. A bool is nearly always a misplaced argument."""
     return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+
+
+def is_window(value: object) -> bool:
+    if not (isinstance(value, (tuple, list)) and len(value) == 2):
+        return False
+    left, right = value
+    return is_integer(left) and is_integer(right) and left >= -1 and right >= -1
 
 
 def check_world_size(world_size: int) -> int:
@@ -39,8 +48,5 @@ def check_rank(rank: int, world_size: int) -> int:
 def check_mask(causal: bool, window: Sequence[int]) -> None:
     if not isinstance(causal, int | np.bool_):
         raise ValueError(f"causal is {causal!r}; pass True or False")
-    pair = isinstance(window, tuple | list) and len(window) == 2
-    if not pair or not all(is_integer(side) and side >= -1 for side in window):
-        raise ValueError(
-            f"window is {window!r}; pass (left, right): token counts, or -1 for no bound"
-        )
+    if not is_window(window):
+        raise ValueError(f"window is {window!r}; {WINDOW_REMEDY}")
