@@ -140,6 +140,24 @@ def test_gradients_flow_through_lse_alone(gloo, dtype, dout):
     check_standing_in(gloo, VENDOR.but(dtype=dtype, world=2, dlse=True, given=given))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("route", [{"strategy": "ulysses"}, {"dlse": True}], ids=str)
+def test_a_lone_key_gets_no_gradient_where_the_backward_lacks_out(gloo, dtype, route):
+    case = VENDOR.but(lengths=(1,) * 32, dtype=dtype, world=2, size=64, **route)
+    given = {"v": case.tensors()["v"] + 3, "dout": torch.ones(32, 4, 64)}
+    check_standing_in(gloo, case.but(given=given))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "factor"),
+    [(torch.bfloat16, "dout", 1e-22), (torch.bfloat16, "dout", 1e20), (torch.float16, "v", 1e3)],
+)
+def test_the_backward_that_lacks_out_keeps_the_types_range(gloo, dtype, name, factor):
+    case = VENDOR.but(dtype=dtype, world=2, size=128, strategy="ulysses")
+    given = {"dout": torch.full((37, 4, 128), 2.0**-6), "v": case.tensors()["v"] + 3}
+    check_standing_in(gloo, case.but(given=given | {name: given[name] * factor}))
+
+
 @pytest.mark.gpu
 def test_drawn_cases_match_the_reference_on_a_gpu(staged):
     for case in drawn_cases(1, 60, 900, device="cuda"):
