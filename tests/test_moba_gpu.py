@@ -72,7 +72,7 @@ def test_small_shapes_match_in_output_weights_and_gradients(ranks, world):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", [SINGLE, REALISTIC, HALF], ids=["fp32", "bf16", "fp16"])
 def test_drawn_cases_match_the_oracle(ranks, kernel):
-    rng = random.Random(kernel.size)
+    rng = random.Random(str(kernel.dtype))
     for _ in range(12):
         check(draw(rng, kernel, 900), ranks)
 
