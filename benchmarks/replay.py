@@ -96,6 +96,8 @@ def run(
 ) -> list[dict[str, Any]]:
     work, remote = WORKLOADS[workload], partial(ask, args, processes, workload)
     names = [name for name in work.contestants if name != PEER or args.peer]
+    if args.only and not (names := [n for n in names if n.startswith(tuple(args.only))]):
+        raise SystemExit(f"--only matches nobody in {workload}; pass from {list(work.contestants)}")
 
     def slowest_rank(name: str) -> int:
         timing.progress(f"{workload}, {name}: finding the slowest rank")
@@ -130,6 +132,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--peer", type=Path, help=f"a folder with {PEER} in it")
     parser.add_argument("--rank", type=int, choices=range(WORLD), help="default: the slowest")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="how contestants' names begin")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--through-nccl", action="store_true", help="NCCL's kernel does the copies")
     parser.add_argument("--trace", type=Path, help="a folder for a profile of each contestant")
