@@ -143,11 +143,12 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
 @pytest.mark.parametrize(
     ("size", "v_size", "dtype", "options", "may_spill"),
     [
-        (128, 128, BF16, {}, 0),
-        (64, 64, BF16, {"step": "only", "sinks": torch.ones(2)}, 0),
-        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 16),
+        (128, 128, BF16, {}, 32),  # Addresses make way for the half of V that stays in registers.
+        (128, 128, BF16, {"softcap": 30.0}, 72),  # 4 KiB if P is rounded too late.
+        (64, 64, BF16, {"step": "only", "sinks": torch.ones(2)}, 40),  # In the loader.
+        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 36),
         (192, 128, BF16, {"step": "only"}, 0),
-        (256, 256, FP16, {}, 256),  # In the epilogue, where the old output is read.
+        (256, 256, FP16, {}, 36),  # In the epilogue, where the old output is read.
     ],
 )
 def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
