@@ -7,12 +7,15 @@ from torch import Tensor
 
 from .kernels.merge import merge_rows
 from .op.call import Arguments, Sharding
+from .op.eager import eager
 from .op.examine import check_like
 from .op.registered import attend
 from .op.run import result_shapes
 from .parallel import gather as collective
 from .parallel.transport import Ranks, group_name
 from .planning.layout import Layout
+
+_gather = eager(collective.gather)
 
 
 def attention(
@@ -101,10 +104,7 @@ def gather(
     The backward sums all ranks' gradients. So a loss that every rank computes alike has the right
     gradients once they are averaged over the ranks, as DDP and FSDP do.
     """
-    run: Any = collective.gather
-    if torch.compiler.is_compiling():  # Asked late: `disable` imports all of the compiler.
-        run = torch.compiler.disable(run)
-    return run(x, layout, Ranks.named(group_name(group)), dim, check)
+    return _gather(x, layout, Ranks.named(group_name(group)), dim, check)
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..moba.api import attend, describe
+from ..moba.api import describe
+from ..moba.run import apply
 from ..op.call import Arguments
+from ..op.eager import eager
 from ..parallel.transport import ALONE
 from ..planning.layout import Layout
 
 _ALIASES = {"chunk_size": "moba_chunk_size", "top_k": "moba_topk"}
 
 
+@eager
 def moba_attn_varlen(
     q: Tensor,
     k: Tensor,
@@ -29,13 +31,7 @@ def moba_attn_varlen(
     Takes `q`, `k` and `v` as `[tokens, heads, size]`, and the documents' boundaries from 0 to
     `tokens`. `max_seqlen` is never read.
     """
-    run: Any = _run
-    if torch.compiler.is_compiling():
-        run = torch.compiler.disable(run)
-    return run(q, k, v, cu_seqlens, moba_chunk_size, moba_topk, return_chunks)
-
-
-def _run(q: Any, k: Any, v: Any, cu_seqlens: Tensor, *settings: Any) -> Any:
+    settings = moba_chunk_size, moba_topk, return_chunks
     layout = Layout.contiguous(cu_seqlens, 1)
     options: dict[str, Any] = {"group": None, "scale": None, "deterministic": False}
     call = describe(Arguments(_ALIASES), q, k, v, layout, *settings, keep_16_bits=True, **options)
@@ -44,4 +40,4 @@ def _run(q: Any, k: Any, v: Any, cu_seqlens: Tensor, *settings: Any) -> Any:
             f"q has shape {tuple(call.q.shape)}, and cu_seqlens ends at {layout.num_tokens}; "
             "pass [tokens, heads, size], and boundaries that cover all the tokens"
         )
-    return attend(call._replace(group=ALONE))
+    return apply(call._replace(group=ALONE))

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ..kernels.decode import Share
 from ..op.call import Arguments
+from ..op.eager import eager
 from ..parallel.transport import Ranks, group_name
 from .checks import check_indices, read_inputs
-from .step import Options, eager, step
+from .step import Options, step
 
 
 @eager

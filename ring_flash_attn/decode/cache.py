@@ -19,6 +19,7 @@ from ..kernels.decode import Share
 from ..kernels.launch import ALIGNMENT
 from ..kernels.upload import capturing
 from ..op.call import Arguments, autocast
+from ..op.eager import eager
 from ..op.examine import check_heads, check_types
 from ..parallel.agreement import Fields, agreed
 from ..parallel.gather import check_world
@@ -26,7 +27,7 @@ from ..parallel.transport import Ranks, group_name
 from ..planning.layout import Layout, check_length
 from ..planning.limits import MAX_CACHE_ROWS, is_integer
 from .checks import autocast_to, read_inputs
-from .step import Options, eager, step
+from .step import Options, step
 
 
 class ShardedKVCache:

@@ -4,9 +4,8 @@ An agreement would cost more than the step. So a rank that refuses its input sti
 one that no result can be made of, and the others do not wait for it in vain.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +18,6 @@ from ..op.examine import check_heads, check_like, check_types
 from ..parallel.transport import Ranks
 from .checks import autocast_to, check_queries, read_inputs
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Reader = Callable[[Tensor, Arguments], Share]
 
 _REFUSED = torch.inf  # As an lse, it merges to NaN, and no scores give it.
@@ -33,18 +31,6 @@ class Options(NamedTuple):
     sinks: Any
     backend: Any
     return_lse: Any
-
-
-def eager(function: Function) -> Function:
-    """Keeps torch.compile out, which could trace neither the errors nor the launches."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Asked late: `disable` imports all of the compiler.
-        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return run(*args, **kwargs)
-
-    return cast(Function, wrapper)
 
 
 def step(

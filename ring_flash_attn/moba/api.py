@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..op.call import Arguments, Call, Sharding
@@ -68,7 +67,7 @@ def moba_attention(
         backend=backend,
         check=check,
     )
-    return attend(call)
+    return run.apply(call)
 
 
 def describe(
@@ -103,10 +102,3 @@ def describe(
     sharding = Sharding(run.READER, arguments.layout(layout), numbers=settings)
     options |= {"causal": True, "window": None, "dropout_p": 0.0, "alibi_slopes": None}
     return arguments.call(q, k, v, sharding, **options)
-
-
-def attend(call: Call) -> Any:
-    apply: Any = run.apply
-    if torch.compiler.is_compiling():  # Asked late: `disable` imports all of the compiler.
-        apply = torch.compiler.disable(apply)
-    return apply(call)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..kernels.interface import Kernels, Saved
 from ..kernels.sparse.interface import Readers
 from ..op.call import Call
+from ..op.eager import eager
 from ..op.examine import READERS, Shard, layout_shard
 from ..op.run import ENGINES, Job, agreed_job
 from ..parallel.transport import Ranks
@@ -61,6 +62,7 @@ class _Sparsity(NamedTuple):
         return ChunkKernels(backend, scoring, self.chunks, readers, group, deterministic)
 
 
+@eager
 def apply(call: Call) -> Any:
     out, chosen = _Attention.apply(*call[:3], call)
     return out if chosen is None else (out, chosen)
