@@ -104,7 +104,7 @@ class Model:
 
         held = survey.tokens[team]
         dq = shape.batch * shape.heads * shape.head_size * shape.wide_itemsize // size
-        buffers = (2 + direct) * keys + (5 - direct) * sums if steps else 0
+        buffers = _buffer_bytes(steps, direct, keys, sums)
         capacity = np.max([held, *(step.rows for step in steps)], axis=0)
         grads = traded[3] // size
         peak = held * dq + np.maximum(capacity * buffers, held * grads)
@@ -195,6 +195,20 @@ class _Clock:
             spans = np.stack([now, computed], 1), np.stack([np.minimum(begun, arrived), arrived], 1)
             self.timeline.append(Phase(self.backward, *spans))
         self.now = np.maximum(computed, arrived)
+
+
+def _buffer_bytes(steps: list[_Step], direct: bool, keys: int, sums: int) -> int:
+    """For each row, in the ring engine's backward on the rank that needs most."""
+    if not steps:
+        return 0
+    # Two buffers of keys and two of sums take turns, and one receives. The early block's sums wait
+    # beside them: under a causal mask, its share of the keys is the root of its share of the pairs.
+    total = 2 * keys + round((3 + EARLY_SHARE**0.5) * sums)
+    uneven = np.count_nonzero(steps[-1].rows) < np.count_nonzero(steps[0].rows)
+    if uneven or (direct and len(steps) > 1):
+        # Sums that come home early wait too, and one more buffer lends keys or receives.
+        total += sums + (keys if direct else sums)
+    return total
 
 
 def _survey(demand: Demand, size: int) -> _Survey:
