@@ -54,10 +54,8 @@ def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0
 def card(monkeypatch):
     def install(capability, kib=99):
         monkeypatch.setattr(backends._load("vendor"), "is_flash_attention_available", lambda: True)
-        for name in ("hopper", "vendor", "triton"):
-            monkeypatch.setattr(
-                backends._load(name), "card", lambda _: Card(capability, 1, kib * 1024)
-            )
+        for module in (backends, *map(backends._load, ("hopper", "vendor", "triton"))):
+            monkeypatch.setattr(module, "card", lambda _: Card(capability, 1, kib * 1024))
 
     yield install
     backends._guarded.cache_clear()
@@ -93,15 +91,18 @@ def test_a_card_too_small_for_the_tiles_gets_plain_pytorch(card):
     assert choose("auto", dtype=FP16) == "torch"
 
 
-def test_auto_warns_once_if_a_back_end_does_not_load(card, monkeypatch):
-    card((9, 0))
+@pytest.mark.parametrize(("capability", "count"), [((9, 0), 1), ((8, 0), 0), ((10, 0), 0)])
+def test_auto_warns_once_if_this_cards_back_end_does_not_load(
+    card, monkeypatch, recwarn, capability, count
+):
+    card(capability)
     load = backends._load
     monkeypatch.setattr(
         backends, "_load", lambda n: ImportError("moved") if n == "hopper" else load(n)
     )
-    with pytest.warns(RuntimeWarning, match="'hopper' back end does not load here") as caught:
-        assert [choose("auto"), choose("auto")] == ["vendor", "vendor"]
-    assert len(caught) == 1
+    assert [choose("auto"), choose("auto")] == ["vendor", "vendor"]
+    warning = "the 'hopper' back end does not load here (moved); using a slower one"
+    assert [(x.category, str(x.message)) for x in recwarn] == [(RuntimeWarning, warning)] * count
 
 
 @pytest.fixture

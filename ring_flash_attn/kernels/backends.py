@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .interface import Backend, Scoring
+from .launch import card
 
 # Fastest first.
 _MODULES = {"hopper": "hopper", "vendor": "vendor", "triton": "portable", "torch": "plain"}
@@ -32,7 +33,8 @@ def choose(
         backend = _load(candidate)
         if isinstance(backend, Exception):
             refusal: str | None = f"does not load here ({backend})"
-            if name == "auto":
+            # Other cards lose nothing by doing without `hopper`.
+            if name == "auto" and (candidate != "hopper" or card(q.device).capability == (9, 0)):
                 _warn_once(f"the {candidate!r} back end {refusal}; using a slower one")
         elif (refusal := backend.refusal(q, v, scoring, deterministic)) is None:
             if name != "auto" or candidate != "hopper":
