@@ -167,6 +167,15 @@ def test_new_tokens_see_what_they_would_in_the_whole_sequence(gloo, how, changes
     check_generation(Generation(Case(**how).but(**changes), chunks), gloo)
 
 
+def test_queries_before_the_start_of_a_short_sequence_see_no_key():
+    q, (k, v) = torch.randn(2, 3, 2, 8), torch.randn(2, 5, 2, 8)
+    cache = ShardedKVCache(k, v, Layout.zigzag([0, 1, 5], 1), capacity=4)
+    out, lse = cache.attend(q, return_lse=True)
+    assert (out[0, :2] == 0).all() and (lse[0, :, :2] == -torch.inf).all()
+    torch.testing.assert_close(out[0, 2], v[0])
+    assert lse[1].isfinite().all()
+
+
 def rows_held(group, prompt, chunks):
     layout, x = Layout.zigzag(prompt, group.size()), torch.ones(1, 100, 1, 4)
     mine = layout.shard(x[:, :prompt], rank_in(group), 1)
