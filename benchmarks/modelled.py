@@ -1,6 +1,6 @@
 """Modelled efficiency from 8 to 1,024 GPUs. It measures nothing, and needs no GPU.
 
-    python benchmarks/modelled.py
+    python benchmarks/modelled.py [--json FILE] [--plot FILE]
 
 docs/scaling.md lists the assumptions.
 """
@@ -9,6 +9,8 @@ import argparse
 from collections.abc import Callable
 from itertools import accumulate
 
+import plots
+import timing
 from ring_flash_attn import Layout
 from ring_flash_attn.planning.costs import Model
 from ring_flash_attn.planning.needs import Demand
@@ -33,29 +35,39 @@ COLUMNS = {
 }
 
 
-def efficiency(layout: Layout, per_host: int | None, strategy: str) -> str:
-    """The share of a step that the visible pairs would take at the kernels' full rate."""
+def efficiency(layout: Layout, per_host: int | None, strategy: str) -> tuple[float, str]:
+    """The percentage of a step that the visible pairs would take at the kernels' full rate, and
+    the strategy taken."""
     hosts = [rank // per_host if per_host else 0 for rank in range(layout.world_size)]
     route = choose(strategy, layout, CAUSAL, SHAPE, lambda: hosts)
     cost = Model(Demand.of(layout, CAUSAL), SHAPE, hosts, RATES).cost(route)
     share = cost.pairs.mean() * sum(SHAPE.flops()) / RATES.kernel / cost.seconds
-    return f"{share:.1%}" + (f" ({route.strategy})" if strategy == "auto" else "")
+    return 100 * float(share), route.strategy
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--gpus", type=int, nargs="+", default=[8, 16, 64, 256, 1024])
+    timing.add_outputs(parser)
     args = parser.parse_args()
-    print(
+    note = (
         f"A model, not a measurement: {RATES.kernel / 1e12:g} TFLOP/s, NVLink of "
         f"{RATES.link / 1e9:g} GB/s, {RATES.network * 8 / 1e9:g} Gb/s between machines of 8."
     )
+    print(note)
+    results: dict[str, dict[str, dict[int, float]]] = {}
     for title, make in WORKLOADS.items():
+        table = results[title] = {name: {} for name in COLUMNS}
         print(f"\n{title}\n\n| GPUs | {' | '.join(COLUMNS)} |\n|{'--:|' * (1 + len(COLUMNS))}")
         for gpus in args.gpus:
-            layout = make(gpus)
-            cells = (efficiency(layout, *column) for column in COLUMNS.values())
+            layout, cells = make(gpus), []
+            for name, (per_host, strategy) in COLUMNS.items():
+                table[name][gpus], taken = efficiency(layout, per_host, strategy)
+                cells.append(f"{table[name][gpus]:.1f}%" + f" ({taken})" * (strategy == "auto"))
             print(f"| {gpus:,} | {' | '.join(cells)} |", flush=True)
+    timing.save(args.json, results, note=note)
+    panels = [plots.Panel(title, "modelled efficiency, %", x) for title, x in results.items()]
+    plots.draw(args.plot, panels, note)
 
 
 if __name__ == "__main__":

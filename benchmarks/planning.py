@@ -9,10 +9,10 @@ its wall time means little unless the machine has a core for each.
 import argparse
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -72,6 +72,9 @@ def planning(repeats: int, results: Results) -> bool:
         ends = np.cumsum(rng.lognormal(7.5, 1.3, documents))
         return np.append(0, (ends / ends[-1] * tokens).round().astype(np.int64))
 
+    def sample(kind: str, strategy: str, tokens: int, documents: int, world: int) -> float:
+        return cpu_ms(plan_once, kind, strategy, pack(tokens, documents), world)
+
     for tokens, documents, world, target in WORKLOADS:
         print(f"\nA new layout and one rank's plan: {tokens:,} tokens, {documents:,} documents,")
         print(f"{world} ranks. Median CPU ms of {repeats} packs; the target is {target:g}.")
@@ -82,16 +85,10 @@ def planning(repeats: int, results: Results) -> bool:
         table = results[f"ms to plan {tokens:,} tokens"] = {}
         for kind in LAYOUTS:
             check(kind, pack(tokens, documents), world)
-            medians = [
-                statistics.median(
-                    cpu_ms(plan_once, kind, strategy, pack(tokens, documents), world)
-                    for _ in range(repeats)
-                )
-                for strategy in STRATEGIES
-            ]
-            print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in medians))
-            table[kind] = dict(zip(STRATEGIES, medians, strict=True))
-            passed &= max(medians) < target
+            timers = {x: partial(sample, kind, x, tokens, documents, world) for x in STRATEGIES}
+            table[kind] = {name: ms for name, (ms, _) in timing.race(timers, repeats).items()}
+            print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in table[kind].values()))
+            passed &= max(table[kind].values()) < target
     return passed
 
 

@@ -102,9 +102,17 @@ def test_a_slowed_message_waits_for_both_ends_and_for_both_links(load, monkeypat
     assert [done(x) for x in (first, sender, third, second)] == [15, 25, 35, 35]
 
 
-def test_the_documented_efficiencies_are_the_models(load, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["modelled.py", "--gpus", "8", "16", "64"])
+def test_the_documented_efficiencies_are_the_models(load, monkeypatch, capsys, tmp_path):
+    outputs = ["--json", f"{tmp_path}/out.json", *["--plot", f"{tmp_path}/out.svg"] * PLOTS]
+    monkeypatch.setattr(sys, "argv", ["modelled.py", "--gpus", "8", "16", "64", *outputs])
     load("modelled").main()
     rows = [line for line in capsys.readouterr().out.splitlines() if "%" in line]
     assert len(rows) == 9
     assert set(rows) <= set((ROOT / "docs/scaling.md").read_text().splitlines())
+
+    saved = json.loads((tmp_path / "out.json").read_text())
+    tables = saved["results"].values()
+    cells = [f"{x[gpus]:.1f}%" for t in tables for gpus in ("8", "16", "64") for x in t.values()]
+    assert cells == [word for word in " ".join(rows).split() if word.endswith("%")]
+    assert saved["note"].startswith("A model, not a measurement")
+    assert not PLOTS or saved["note"] in (tmp_path / "out.svg").read_text()
