@@ -13,7 +13,7 @@ from ring_flash_attn import Layout
 from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.cache import Cache
 from ring_flash_attn.planning.needs import Demand
-from ring_flash_attn.planning.spans import Block, Sight, Window
+from ring_flash_attn.planning.spans import Block, Sight, Window, count_below
 from ring_flash_attn.planning.strategies import Route, Shape, choose
 
 
@@ -267,3 +267,11 @@ def test_a_short_window_moves_only_the_neighbours_keys(strategy, rows):
     for rank, plan in enumerate(plans):
         visits = [(step.keys_from, len(step.block.keys)) for step in plan.steps if step.block]
         assert visits == ([(rank - 1, rows)] if rank else [])
+
+
+@pytest.mark.parametrize("repeats", [1, 30])
+@given(st.sets(st.integers(0, 20)), st.lists(st.integers(-2, 22)))
+def test_counting_below_is_a_search_whether_or_not_limits_repeat(repeats, tokens, limits):
+    tokens, limits = (np.array(sorted(x), np.int64) for x in (tokens, limits * repeats))
+    found = count_below(tokens, limits)
+    assert found.dtype == np.int32 and found.tolist() == np.searchsorted(tokens, limits).tolist()

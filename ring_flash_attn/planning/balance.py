@@ -115,13 +115,13 @@ class _Line:
     def _centred(self, rest: _Rest, low: int, high: int) -> _Rest:
         """`rest`, cut down to [low, high), with the middle of each end document remaining."""
         first, last = self._place(low), self._place(high - 1)
-        ends = {}
-        for at in (last, first):
+        ends, work = {}, max(self.work[last] - self.work[first + 1], 0)
+        for at in (last, first) if first < last else (last,):
             outer = self._held(rest, at)
             size = min(high, self.edges[at + 1]) - max(low, self.edges[at])
-            ends[at] = outer[(len(outer) - size) // 2 :][:size]
-        work = max(self.work[last] - self.work[first + 1], 0)
-        work += sum(self._pairs(at, inner) for at, inner in ends.items())
+            start = outer.start + (len(outer) - size) // 2
+            ends[at] = inner = range(start, start + size)
+            work += self._pairs(at, inner)
         return _Rest(low, high, ends, work)
 
     def _settle(self, rest: _Rest, low: int, high: int, due: int, slack: int) -> _Rest:

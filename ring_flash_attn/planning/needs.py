@@ -9,7 +9,7 @@ from .boundaries import Array
 from .cache import Cache
 from .layout import Layout
 from .runs import Runs, Stripes, ranges
-from .spans import Sight, Window
+from .spans import Window
 
 _cache: "Cache[Demand]" = Cache()
 
@@ -38,8 +38,9 @@ class Demand:
     @cached_property
     def views(self) -> Views:
         rank, first, last, _ = self._groups
-        first = Sight.of(first, self.boundaries, self.window).first
-        stop = Sight.of(last, self.boundaries, self.window).stop
+        edges = self.boundaries
+        first = self.window.first(first, edges[np.searchsorted(edges, first, "right") - 1])
+        stop = self.window.stop(last, edges[np.searchsorted(edges, last, "right")])
         opens = np.ones(len(rank) + 1, bool)
         opens[1:-1] = (rank[1:] != rank[:-1]) | (first[1:] > stop[:-1])
         return Views(rank[opens[:-1]], first[opens[:-1]], stop[opens[1:]])

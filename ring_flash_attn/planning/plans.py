@@ -12,7 +12,7 @@ from .cache import Cache
 from .layout import Layout
 from .needs import Demand, between_teams, direct_visits, ring_hops
 from .runs import Runs
-from .spans import Block, Sight, Window, count_below
+from .spans import Block, Sight, Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,10 +163,8 @@ def gathered_rows(runs: Runs) -> Array:
 def _ulysses(demand: Demand, rank: int, size: int) -> UlyssesPlan:
     runs, needs, (team, member) = demand.runs, between_teams(demand.needs, size), divmod(rank, size)
     ring = _ring(demand, needs, lambda team: runs.joint_indices(team * size, size), team)
-    tokens = ring.own.queries.token
-    places = [
-        count_below(tokens, runs.indices(peer)) for peer in range(team * size, (team + 1) * size)
-    ]
-    to_members, to_order = np.concatenate(places, dtype=np.int64), np.empty(len(tokens), np.int64)
-    to_order[to_members] = np.arange(len(tokens))
-    return UlyssesPlan(tuple(map(len, places)), member, Rows(to_order), Rows(to_members), ring)
+    shards = [runs.indices(peer) for peer in range(team * size, (team + 1) * size)]
+    to_order = np.argsort(np.concatenate(shards), kind="stable")
+    to_members = np.empty_like(to_order)
+    to_members[to_order] = np.arange(len(to_order))
+    return UlyssesPlan(tuple(map(len, shards)), member, Rows(to_order), Rows(to_members), ring)

@@ -43,8 +43,8 @@ class Runs:
 
     def joint_indices(self, first: int, count: int) -> Array:
         """The same for `count` consecutive ranks together."""
-        shards = [self.indices(rank) for rank in range(first, first + count)]
-        return np.sort(np.concatenate(shards), kind="stable")  # Merges the sorted shards.
+        own = np.flatnonzero((self.owner >= first) & (self.owner < first + count))
+        return ranges(self.start[own], self.length[own])
 
 
 class Stripes(Runs):
@@ -68,6 +68,10 @@ class Stripes(Runs):
     def indices(self, rank: int) -> Array:
         return np.arange(rank, self.tokens, self.world_size, dtype=np.int64)
 
+    def joint_indices(self, first: int, count: int) -> Array:
+        turns = np.arange(first, self.tokens, self.world_size, dtype=np.int64)
+        return ranges(turns, np.minimum(count, self.tokens - turns))
+
     def shares(self, boundaries: Array) -> tuple[Array, Array, Array, Array]:
         """(rank, first token, last token, count) of each rank's part of each document, by rank."""
         document, rank, count = _shares(boundaries, self.world_size)
@@ -79,7 +83,9 @@ class Stripes(Runs):
 
 def ranges(start: Array, length: Array) -> Array:
     """The concatenation of `arange(s, s + n)` over the pairs of `start` and `length`."""
-    return np.repeat(start - (np.cumsum(length) - length), length) + np.arange(length.sum())
+    offsets = (start - length.cumsum() + length).repeat(length)
+    offsets += np.arange(len(offsets))
+    return offsets
 
 
 def from_owners(owner: Array, world_size: int) -> Runs:

@@ -31,6 +31,14 @@ class Window(NamedTuple):
         left, right = [MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window]
         return cls(left, 0 if causal else right)
 
+    def first(self, token: Array, start: Array) -> Array:
+        """The first key that a token sees, in a document that begins at `start`."""
+        return np.maximum(start, token - self.left)
+
+    def stop(self, token: Array, end: Array) -> Array:
+        """One past the last, in a document that stops at `end`."""
+        return np.minimum(end, token + (self.right + 1))
+
     def pairs(self, queries: Any, length: Any) -> Any:
         """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""
         behind = _ramp(queries, self.left)
@@ -54,10 +62,10 @@ class Sight(NamedTuple):
 
     @classmethod
     def of(cls, token: Array, boundaries: Array, window: Window) -> "Sight":
-        document = np.searchsorted(boundaries, token, side="right") - 1
-        first = np.maximum(boundaries[document], token - window.left)
-        stop = np.minimum(boundaries[document + 1], token + window.right + 1)
-        return cls(token, document, first, stop)
+        counts = np.diff(np.searchsorted(token, boundaries))
+        document = np.arange(len(counts)).repeat(counts)
+        first = window.first(token, boundaries[:-1].repeat(counts))
+        return cls(token, document, first, window.stop(token, boundaries[1:].repeat(counts)))
 
     def among(self, others: Array) -> "Spans":
         """What these tokens see of `others`, which are ascending global indices."""
@@ -68,6 +76,11 @@ def count_below(tokens: Array, limits: Array) -> Array:
     """`np.searchsorted` as int32, at twice its speed, for `limits` that never fall."""
     if len(tokens) and tokens[-1] - tokens[0] == len(tokens) - 1:
         return np.clip(limits - tokens[0], 0, len(tokens)).astype(np.int32)
+    rises = limits[1:] != limits[:-1]
+    if 8 * np.count_nonzero(rises) < len(rises):  # Such as the starts of the tokens' documents.
+        edges = np.concatenate([[0], rises.nonzero()[0] + 1, [len(limits)]])
+        found = tokens.searchsorted(limits[edges[:-1]]).astype(np.int32)
+        return found.repeat(edges[1:] - edges[:-1])
     merged = np.argsort(np.concatenate([limits, tokens]), kind="stable")  # Merges in one pass.
     return (np.flatnonzero(merged < len(limits)) - np.arange(len(limits))).astype(np.int32)
 
