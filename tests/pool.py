@@ -1,7 +1,7 @@
 """A pool of real processes in one process group. Starting PyTorch is slow, so tests share it."""
 
 import datetime
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -84,6 +84,8 @@ def _fork_ranks(env, lifeline, pipes, *settings):
     """Imports once for all ranks, and ends them when the pool closes or its process dies."""
     os.environ.update(env, PYTORCH_NVML_BASED_CUDA_CHECK="1")  # Starting CUDA would forbid forks.
     importlib.import_module("torch._dynamo")
+    if env.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
+        _hasten_the_interpreter()
     ranks = []
     for rank, pipe in enumerate(pipes):
         ranks.append(os.fork())
@@ -134,6 +136,33 @@ def _serve(rank, size, pipe, device, backend, timeout, folder):
             pipe.send_bytes(pickle.dumps((None, result)))
         except BaseException:
             pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+
+
+def _hasten_the_interpreter():
+    """Drops two kinds of work that change no result, and take most of the interpreter's time."""
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):  # The names below are private.
+        return
+    # It computes a check for each integer operation, and outside debug mode throws it away.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
+    # It patches the whole language for each call of a device function. Once a launch is enough
+    # for each module, whose imports decide what is patched.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def _stage_messages_on_the_host():
