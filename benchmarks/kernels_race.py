@@ -68,7 +68,7 @@ def measure(table: Table, row: Row, names: Sequence[str], rounds: int, seconds: 
         try:
             entry = ready(name)
         except (RuntimeError, ArithmeticError) as error:
-            if name == OURS:
+            if name == OURS or (name in (TRITON, VENDOR) and isinstance(error, ArithmeticError)):
                 raise
             print(f"{name} is left out of {row.name}: {str(error).splitlines()[0]}")
             continue

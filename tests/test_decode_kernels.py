@@ -49,8 +49,9 @@ def test_the_kernels_fit_the_shared_memory(capability, changes, spans):
 def test_keys_arrive_by_wide_asynchronous_copies_and_only_after_the_wait(page_size):
     attend, combine = map(offline.inspect, compiled(BF16.but(page_size=page_size)))
     assert "LDGSTS.E.BYPASS.128" in attend.sass
+    assert attend.spilled <= (4 if page_size else 0) and not combine.spilled
     for report in (attend, combine):
-        assert report.spilled <= 16 and not report.warnings
+        assert not report.warnings
         assert report.sass.index("ACQBULK") < report.sass.index(" LDG")
 
 

@@ -6,7 +6,7 @@ import torch
 import kernels_contestants
 import kernels_race
 import timing
-from kernels_tables import CUDNN, FLASH_2, NAIVE, OURS, SDPA, TABLES, Row, Table
+from kernels_tables import CUDNN, FLASH_2, NAIVE, OURS, SDPA, TABLES, TRITON, VENDOR, Row, Table
 
 SMALL = Row((24,), torch.bfloat16, batch=2, heads=4, kv_heads=2, size=16, causal=True)
 
@@ -38,6 +38,15 @@ def test_a_wrong_result_is_never_timed(monkeypatch, capsys):
     assert measure(full, [NAIVE]) == {} and "accuracy rule" in capsys.readouterr().out
     with pytest.raises(ArithmeticError, match=r"ours on .* breaks the accuracy rule"):
         measure(full, [OURS])
+
+
+@pytest.mark.parametrize("name", [TRITON, VENDOR])
+def test_a_wrong_result_of_our_other_back_ends_stops_the_run(monkeypatch, name):
+    causal = kernels_contestants._function(OURS, SMALL)
+    monkeypatch.setattr(kernels_contestants, "_function", lambda *_: causal)
+    monkeypatch.setattr(kernels_race, "takes_part", lambda *_: True)
+    with pytest.raises(ArithmeticError, match="breaks the accuracy rule"):
+        measure(SMALL._replace(causal=False), [name])
 
 
 def test_the_report_sets_the_geometric_mean_beside_the_target():

@@ -59,7 +59,7 @@ def test_small_shapes_match_in_output_weights_and_gradients(gloo, world):
 
 def test_drawn_cases_match_the_oracle(gloo):
     rng = random.Random(7)
-    for _ in range(30):
+    for _ in range(40):
         kv_heads, size = rng.randint(1, 3), rng.randint(1, 40)
         kernel = MobaCase(
             dtype=rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float64]),
@@ -200,7 +200,7 @@ def wrapped(group, case, how):
     torch.compiler.reset()
     wrappers = {
         "checkpoint": partial(checkpoint, model, use_reentrant=False),
-        "compile": torch.compile(model, backend="eager"),
+        "compile": torch.compile(model, backend="aot_eager"),
     }
     return all(map(torch.equal, results(wrappers[how]), results(model)))
 
