@@ -1,6 +1,5 @@
 """The benchmarks' arithmetic and reports. No test here judges a speed."""
 
-import importlib
 import importlib.util
 import json
 import os
@@ -13,17 +12,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import modelled
+import overlap
 from ring_flash_attn.parallel.transport import Message, Ranks, Transfers
 
 ROOT = Path(__file__).parents[1]
 STRATEGIES = "ring", "direct", "allgather", "ulysses"
 PLOTS = importlib.util.find_spec("matplotlib") is not None
-
-
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +74,8 @@ def test_the_sweep_is_drawn(sweep):
     assert (sweep.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_slowed_message_waits_for_both_ends_and_for_both_links(load, monkeypatch):
-    overlap, clock = load("overlap"), SimpleNamespace(now=0.0)
+def test_a_slowed_message_waits_for_both_ends_and_for_both_links(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(overlap, "time", clock)
@@ -102,10 +97,10 @@ def test_a_slowed_message_waits_for_both_ends_and_for_both_links(load, monkeypat
     assert [done(x) for x in (first, sender, third, second)] == [15, 25, 35, 35]
 
 
-def test_the_documented_efficiencies_are_the_models(load, monkeypatch, capsys, tmp_path):
+def test_the_documented_efficiencies_are_the_models(monkeypatch, capsys, tmp_path):
     outputs = ["--json", f"{tmp_path}/out.json", *["--plot", f"{tmp_path}/out.svg"] * PLOTS]
     monkeypatch.setattr(sys, "argv", ["modelled.py", "--gpus", "8", "16", "64", *outputs])
-    load("modelled").main()
+    modelled.main()
     rows = [line for line in capsys.readouterr().out.splitlines() if "%" in line]
     assert len(rows) == 9
     assert set(rows) <= set((ROOT / "docs/scaling.md").read_text().splitlines())
