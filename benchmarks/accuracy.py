@@ -20,8 +20,8 @@ import plots
 import timing
 from ring_flash_attn import Layout, attention, gather, reference
 from ring_flash_attn.cli.launch import process_group
+from ring_flash_attn.comm.transport import Message, Ranks
 from ring_flash_attn.kernels.interface import Kernels
-from ring_flash_attn.parallel.transport import Message, Ranks
 
 NAMES = "out", "dq", "dk", "dv"
 

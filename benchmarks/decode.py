@@ -27,7 +27,8 @@ import checks
 import plots
 import timing
 from ring_flash_attn import decode_attention
-from ring_flash_attn.kernels.decode import Result, Share, portable
+from ring_flash_attn.kernels.decode import Result, Share
+from ring_flash_attn.kernels.decode import triton as portable
 from ring_flash_attn.kernels.interface import Scoring
 
 OURS = "ours"

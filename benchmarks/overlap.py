@@ -29,8 +29,8 @@ import checks
 import plots
 import timing
 from ring_flash_attn import Layout, attention
-from ring_flash_attn.kernels import plain
-from ring_flash_attn.parallel.transport import Message, Ranks
+from ring_flash_attn.comm.transport import Message, Ranks
+from ring_flash_attn.kernels import torch as plain
 
 TARGET = 1.15
 HEADS, KV_HEADS, SIZE = 4, 1, 128

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .comm import gather as collective
+from .comm.transport import Ranks, group_name
 from .kernels.merge import merge_rows
-from .op.call import Arguments, Sharding
-from .op.eager import eager
-from .op.examine import check_like
-from .op.registered import attend
-from .op.run import result_shapes
-from .parallel import gather as collective
-from .parallel.transport import Ranks, group_name
 from .planning.layout import Layout
+from .runtime.call import Arguments, Sharding
+from .runtime.eager import eager
+from .runtime.examine import check_like
+from .runtime.registered import attend
+from .runtime.run import result_shapes
 
 _gather = eager(collective.gather)
 
@@ -44,14 +44,14 @@ def attention(
     Every rank calls it with its own tokens, and gets the result for those tokens.
 
     Args:
-        q: `[tokens, heads, size]` or `[batch, tokens, heads, size]`, with any strides.
+        q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`, with any strides.
         k: Like `q`, with a number of heads that divides `q`'s.
         v: Like `k`, with a head size of its own.
         layout: Which tokens each rank holds. A token sees only its own document.
         group: A process group or 1-D `DeviceMesh`. By default all ranks, if there are any.
         causal: A token sees no later token.
         window: How far a token sees to the left and right, inclusive; -1 is unbounded.
-        scale: The factor of `q . k`. By default `size ** -0.5`.
+        scale: The factor of `q . k`. By default `head_dim ** -0.5`.
         softcap: If positive, scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]`, or a row of them for each batch row or document.
         sinks: `[heads]`: one more logit in every row, which has no value.
@@ -120,7 +120,7 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     if out_a.dim() not in (3, 4):
         raise ValueError(
             f"out_a has shape {tuple(out_a.shape)}; "
-            "pass [tokens, heads, size] or [batch, tokens, heads, size]"
+            "pass [tokens, heads, head_dim] or [batch, tokens, heads, head_dim]"
         )
     for (name, x), shape in zip(given.items(), result_shapes(out_a, out_a) * 2, strict=True):
         check_like(name, x, shape, out_a.device)

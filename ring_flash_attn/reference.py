@@ -91,12 +91,12 @@ def _attend(
     v: Tensor,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    batch, _, heads, size = q.shape
+    batch, _, heads, head_dim = q.shape
     k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
     i, j = (torch.arange(x.start, x.stop, device=q.device) for x in (rows, keys))
     ahead = j - i[:, None]
 
-    scale = size**-0.5 if options.scale is None else options.scale
+    scale = head_dim**-0.5 if options.scale is None else options.scale
     scores = torch.einsum("bihd,bjhd->bhij", q * scale, k)
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)

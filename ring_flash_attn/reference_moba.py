@@ -1,7 +1,7 @@
 """The definition of MoBA, in plain PyTorch on one device, and the rule for matching it.
 
 Like `reference`, this shares no code with what it judges. Tensors are whole, and are
-`[batch, tokens, heads, size]`. A choice is laid out as `return_chunks` gives it.
+`[batch, tokens, heads, head_dim]`. A choice is laid out as `return_chunks` gives it.
 """
 
 from collections.abc import Iterator, Sequence

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from .api import gather
-from .kernels.interface import wide
-from .parallel.agreement import Fields, agreed
-from .parallel.gather import check_world
-from .parallel.transport import Ranks, group_name
+from .comm.agreement import Fields, agreed
+from .comm.gather import check_world
+from .comm.transport import Ranks, group_name
+from .kernels.interface import accum_dtype
 from .planning.boundaries import Integers, read_boundaries
 from .planning.layout import Layout
 
@@ -143,7 +143,7 @@ class ShardedBatch:
         # A compiled graph cannot hold the exchange between the hosts.
         check = self._check and not torch.compiler.is_compiling()
         agreed(self._ranks, check, lambda: self._examine(method, logits, count))
-        rows = logits.flatten(0, -2).to(wide(logits.dtype))
+        rows = logits.flatten(0, -2).to(accum_dtype(logits.dtype))
         return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none")
 
     def _examine(self, method: str, logits: Any, count: Any) -> tuple[None, Fields]:

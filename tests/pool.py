@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from ring_flash_attn.parallel.transport import Ranks, Transfers
+from ring_flash_attn.comm.transport import Ranks, Transfers
 
 _groups = {}
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cases import LAYOUTS, STRATEGIES, Case, assert_accurate, join, make_layout
 from ring_flash_attn import Layout, attention, gather, merge, reference, zigzag_ring_flash_attn_func
-from ring_flash_attn.op.call import Arguments, Sharding
+from ring_flash_attn.runtime.call import Arguments, Sharding
 
 
 def dense(q, k, v):

@@ -14,7 +14,7 @@ import torch
 
 import modelled
 import overlap
-from ring_flash_attn.parallel.transport import Message, Ranks, Transfers
+from ring_flash_attn.comm.transport import Message, Ranks, Transfers
 
 ROOT = Path(__file__).parents[1]
 STRATEGIES = "ring", "direct", "allgather", "ulysses"

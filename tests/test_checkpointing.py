@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cases import Case, assert_accurate, join
 from ring_flash_attn import attention, zigzag_ring_flash_attn_varlen_func
-from ring_flash_attn.op import run
+from ring_flash_attn.runtime import run
 from ring_flash_attn.training import keep_attention
 from test_compile import compiled, drop_in_arguments
 

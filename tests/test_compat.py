@@ -328,7 +328,7 @@ MISTAKES = [
     (LLAMA3, "func", shaped(15, 4, 16), "cu_seqlens_q ends at 14, but q has 15 tokens"),
     (ZIGZAG, "func", shaped(2, 13, 4, 16), r"q has 13 tokens.*Layout\.zigzag"),
     (STRIPE, "func", shaped(14, 4, 16), r"q has shape \(14, 4, 16\).*\[batch, tokens"),
-    (RING_VARLEN, "func", shaped(1, 14, 4, 16), r"take \[tokens, heads, size\]"),
+    (RING_VARLEN, "func", shaped(1, 14, 4, 16), r"take \[tokens, heads, head_dim\]"),
     (RING, "qkvpacked_func", {"qkv": torch.zeros(2, 14, 2, 4, 16)}, r"qkv is .*tokens, 3, heads"),
     (RING_VARLEN, "kvpacked_func", {"kv": None}, "kv is None"),
     (RING, "func", {"softmax_scale": "1"}, "softmax_scale is '1'"),

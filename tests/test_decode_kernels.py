@@ -9,7 +9,7 @@ from ring_flash_attn.kernels.interface import Scoring
 
 pytest.importorskip("triton")
 import offline
-from ring_flash_attn.kernels.decode import portable
+from ring_flash_attn.kernels.decode import triton as portable
 
 BF16 = Step(((5, 9),), rows=4096, dtype=torch.bfloat16, heads=8, kv_heads=1, size=128)
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hf_models import build, eager_loss, largest_error, transformers
 from ring_flash_attn.adapters.hf import parallelize
-from ring_flash_attn.op import run
+from ring_flash_attn.runtime import run
 from ring_flash_attn.training import keep_attention, shard_batch
 from test_compile import compiled
 from test_training import averaged, collate, documents_of, gradients

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from cases import Case
 from ring_flash_attn import attention
-from ring_flash_attn.kernels import plain
+from ring_flash_attn.kernels import torch as plain
 from ring_flash_attn.kernels.interface import Kernels
 from ring_flash_attn.planning.costs import Model
 from ring_flash_attn.planning.needs import Demand

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import cases
 from moba_cases import MobaCase, check, check_with_weights, draw, listed, run
 from ring_flash_attn import Layout, reference_moba
+from ring_flash_attn.comm.transport import ALONE, Ranks
 from ring_flash_attn.compat import moba_attn_varlen
 from ring_flash_attn.moba import choice
-from ring_flash_attn.parallel.transport import ALONE, Ranks
 from ring_flash_attn.planning.chunks import Chunks
 
 INTERPRETED = MobaCase(backend="triton", heads=2, kv_heads=1)
@@ -91,7 +91,7 @@ def test_the_triton_kernels_match_the_oracle(gloo, changes):
 
 
 def selected(_, case):
-    from ring_flash_attn.kernels.sparse import gathered
+    from ring_flash_attn.kernels.sparse import triton as gathered
 
     q, k, _, _ = case.batched()
     chunks = Chunks(np.array(case.boundaries), case.chunk_size, np.arange(q.shape[1]))

@@ -13,7 +13,7 @@ from ring_flash_attn.kernels.sparse.interface import Readers, Task
 from ring_flash_attn.planning.chunks import Chunks
 
 offline = pytest.importorskip("offline", reason="needs Triton")
-gathered = pytest.importorskip("ring_flash_attn.kernels.sparse.gathered")
+gathered = pytest.importorskip("ring_flash_attn.kernels.sparse.triton")
 
 REALISTIC = MobaCase(
     (3000,), device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, chunk_size=256

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from cases import STRATEGIES, Case, assert_accurate, check, join, run_rank
 from pool import Pool
 from ring_flash_attn import Layout, attention, gather
-from ring_flash_attn.kernels import plain
-from ring_flash_attn.parallel.transport import Ranks, Transfers
+from ring_flash_attn.comm.transport import Ranks, Transfers
+from ring_flash_attn.kernels import torch as plain
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

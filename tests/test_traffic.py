@@ -12,8 +12,8 @@ import torch.distributed as dist
 from cases import LAYOUTS, STRATEGIES, Case
 from ring_flash_attn import attention
 from ring_flash_attn.cli import main
+from ring_flash_attn.comm.transport import Ranks
 from ring_flash_attn.kernels.interface import Kernels
-from ring_flash_attn.parallel.transport import Ranks
 from ring_flash_attn.planning.costs import Model
 from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window

@@ -15,8 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 
 from ..api import attention
-from ..op.call import BACKENDS, STRATEGIES, Arguments
-from ..parallel.transport import Ranks, group_name
+from ..comm.transport import Ranks, group_name
+from ..runtime.call import BACKENDS, STRATEGIES, Arguments
 from ..training import _Split
 from .hf_limits import check_layer_arguments, check_model
 
@@ -87,8 +87,8 @@ def unparallelize(model: Model) -> Model:
 def call_with(model: Any, attend: Callable[..., Tensor], **inputs: Any) -> Any:
     """`model(**inputs)` of a parallelized model, whose layers call `attend` and not `attention`.
 
-    `attend` gets q, k and v as `[batch, tokens, heads, size]`, and the layer's `causal`, `window`,
-    `scale`, `softcap`, `sinks` and `dropout_p` by name. `inputs` must hold `position_ids`.
+    `attend` gets q, k and v as `[batch, tokens, heads, head_dim]`, and the layer's `causal`,
+    `window`, `scale`, `softcap`, `sinks` and `dropout_p` by name. `inputs` needs `position_ids`.
     """
     if not hasattr(_models(model)[0], _STATE):
         raise ValueError(f"model is a {type(model).__name__}; call parallelize(model) first")

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..comm.transport import Ranks, group_name
 from ..compat.families import LLAMA3
 from ..compat.llama3 import llama3_flash_attn_prepare_cu_seqlens
-from ..op.call import Arguments
-from ..op.registered import attend
-from ..parallel.transport import Ranks, group_name
+from ..runtime.call import Arguments
+from ..runtime.registered import attend
 
 DATA_PARAMS: dict[str, Any] = {}
 RING_ATTN_SWITCH = True

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..op.call import BACKENDS, STRATEGIES
+from ..runtime.call import BACKENDS, STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
 from . import check_report as report

@@ -14,11 +14,11 @@ from .words import DTYPES
 # Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
 _LENGTHS = {"cuda": (144, 1104, 2784), "cpu": (48, 144, 288)}
 _REQUIRED, _OPTIONAL = ("q", "k", "v"), ("dout", "cu_seqlens", "scale")
-_SHAPES = "[tokens, heads, size] or [batch, tokens, heads, size]"
+_SHAPES = "[tokens, heads, head_dim] or [batch, tokens, heads, head_dim]"
 
 
 class Problem(NamedTuple):
-    """The same on every rank. Tensors are `[batch, tokens, heads, size]`, on the CPU."""
+    """The same on every rank. Tensors are `[batch, tokens, heads, head_dim]`, on the CPU."""
 
     q: Tensor
     k: Tensor

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..parallel.transport import Ranks, Transfers, group_name
+from ..comm.transport import Ranks, Transfers, group_name
 
 
 class RingComm:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..op.call import Arguments, Call, Sharding
-from ..op.examine import READERS, Shard, layout_shard
-from ..op.registered import snapshot
-from ..parallel.agreement import Fields
-from ..parallel.transport import Ranks
+from ..comm.agreement import Fields
+from ..comm.transport import Ranks
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.cache import Cache
 from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, is_integer
+from ..runtime.call import Arguments, Call, Sharding
+from ..runtime.examine import READERS, Shard, layout_shard
+from ..runtime.registered import snapshot
 from . import llama3
 
 Given = dict[str, Any]  # A function's arguments, by name.
@@ -59,7 +59,7 @@ class Family(NamedTuple):
         if call.q.dim() != len(self.dims()) + 2:
             raise ValueError(
                 f"q has shape {tuple(call.q.shape)}; "
-                f"the {self.prefix} functions take [{', '.join(self.dims())}, heads, size]"
+                f"the {self.prefix} functions take [{', '.join(self.dims())}, heads, head_dim]"
             )
         tokens, name = call.q.shape[-3], "cu_seqlens" if self.cut else "cu_seqlens_q"
         local = read_boundaries(tokens if call.boundaries is None else call.boundaries, name)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..op.call import Arguments, Call
-from ..op.registered import attend, attend_backward, attend_for_backward
+from ..runtime.call import Arguments, Call
+from ..runtime.registered import attend, attend_backward, attend_for_backward
 from .families import Family, Given
 
 Function = Callable[..., Any]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import wide
+from ..kernels.interface import accum_dtype
 from ..kernels.merge import merge_rows
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.runs import ranges
@@ -18,7 +18,7 @@ def update_out_and_lse(
 ) -> tuple[Tensor, Tensor]:
     """Merge a block into a running result, which starts as `None, None`.
 
-    `out` is `[batch, tokens, heads, size]` and `lse` is `[batch, tokens, heads, 1]`, both in fp32;
+    `out` is `[batch, tokens, heads, head_dim]` and `lse` is `[batch, tokens, heads, 1]`, in fp32;
     `block_lse` is `[batch, heads, tokens]`. All may lack the batch. With `slice_`, the block covers
     only `out[slice_]`, and `out` and `lse` are updated in place.
     """
@@ -27,7 +27,7 @@ def update_out_and_lse(
         if slice_ is not None:
             raise RuntimeError(f"slice_ is {slice_}, but out is None; start with a whole block")
         # Copies, since a later call with `slice_` writes into them.
-        dtype = wide(block_out.dtype)
+        dtype = accum_dtype(block_out.dtype)
         return block_out.to(dtype, copy=True), block_lse.to(dtype, copy=True)
     if slice_ is None:
         return merge_rows(out, lse, block_out, block_lse)

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..op.call import Call
-from ..op.examine import Shard
-from ..parallel.transport import Ranks
+from ..comm.transport import Ranks
 from ..planning import plans
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.limits import MAX_TOKENS, check_rank, check_world_size
 from ..planning.spans import Block, Sight, Window
+from ..runtime.call import Call
+from ..runtime.examine import Shard
 
 _PREPARE = "pass what llama3_flash_attn_prepare_cu_seqlens returns for this rank"
 

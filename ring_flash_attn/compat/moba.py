@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..comm.transport import ALONE
 from ..moba.api import describe
 from ..moba.run import apply
-from ..op.call import Arguments
-from ..op.eager import eager
-from ..parallel.transport import ALONE
 from ..planning.layout import Layout
+from ..runtime.call import Arguments
+from ..runtime.eager import eager
 
 _ALIASES = {"chunk_size": "moba_chunk_size", "top_k": "moba_topk"}
 
@@ -28,7 +28,7 @@ def moba_attn_varlen(
 ) -> Any:
     """`moba_attention` on this device alone, whatever process groups exist.
 
-    Takes `q`, `k` and `v` as `[tokens, heads, size]`, and the documents' boundaries from 0 to
+    Takes `q`, `k` and `v` as `[tokens, heads, head_dim]`, and the documents' boundaries from 0 to
     `tokens`. `max_seqlen` is never read.
     """
     settings = moba_chunk_size, moba_topk, return_chunks
@@ -38,6 +38,6 @@ def moba_attn_varlen(
     if not call.error and call.q.shape[:-2] != (layout.num_tokens,):
         raise ValueError(
             f"q has shape {tuple(call.q.shape)}, and cu_seqlens ends at {layout.num_tokens}; "
-            "pass [tokens, heads, size], and boundaries that cover all the tokens"
+            "pass [tokens, heads, head_dim], and boundaries that cover all the tokens"
         )
     return apply(call._replace(group=ALONE))

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..comm.transport import Ranks, group_name
 from ..kernels.decode import Share
-from ..op.call import Arguments
-from ..op.eager import eager
-from ..parallel.transport import Ranks, group_name
+from ..runtime.call import Arguments
+from ..runtime.eager import eager
 from .checks import check_indices, read_inputs
 from .step import Options, step
 
@@ -33,15 +33,15 @@ def decode_attention(
     The call never waits for the GPU, so a CUDA graph can capture it.
 
     Args:
-        q: `[batch, queries, heads, size]`, with 1 to 16 queries. Each sees every valid row.
-        k_cache: `[batch, rows, K/V heads, size]` or, with `block_table`,
-            `[pages, page size, K/V heads, size]`.
+        q: `[batch, queries, heads, head_dim]`, with 1 to 16 queries. Each sees every valid row.
+        k_cache: `[batch, rows, K/V heads, head_dim]` or, with `block_table`,
+            `[pages, page size, K/V heads, head_dim]`.
         v_cache: Like `k_cache`, with a head size of its own.
         cache_seqlens: `[batch]`, int32 or int64, on `q`'s device: how many of each sequence's rows
             are valid on this rank, maybe none. The other rows may hold anything.
         group: A process group or 1-D `DeviceMesh`. By default all ranks, if there are any.
         block_table: `[batch, entries]`, int32 or int64: each sequence's pages, in order.
-        scale: The factor of `q . k`. By default `size ** -0.5`.
+        scale: The factor of `q . k`. By default `head_dim ** -0.5`.
         softcap: If positive, scores become `softcap * tanh(score / softcap)`.
         sinks: `[heads]`: one more logit in every row, which has no value.
         backend: "triton" or "torch"; "auto" takes the faster one that can do the call.

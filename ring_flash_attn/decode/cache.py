@@ -15,17 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..comm.agreement import Fields, agreed
+from ..comm.gather import check_world
+from ..comm.transport import Ranks, group_name
 from ..kernels.decode import Share
 from ..kernels.launch import ALIGNMENT
 from ..kernels.upload import capturing
-from ..op.call import Arguments, autocast
-from ..op.eager import eager
-from ..op.examine import check_heads, check_types
-from ..parallel.agreement import Fields, agreed
-from ..parallel.gather import check_world
-from ..parallel.transport import Ranks, group_name
 from ..planning.layout import Layout, check_length
 from ..planning.limits import MAX_CACHE_ROWS, is_integer
+from ..runtime.call import Arguments, autocast
+from ..runtime.eager import eager
+from ..runtime.examine import check_heads, check_types
 from .checks import autocast_to, read_inputs
 from .step import Options, step
 
@@ -90,7 +90,7 @@ class ShardedKVCache:
 
     @eager
     def append(self, k: Tensor, v: Tensor) -> None:
-        """Add `[batch, tokens, K/V heads, size]`, the same on every rank. Each keeps its share.
+        """Add `[batch, tokens, K/V heads, head_dim]`, the same on every rank. Each keeps its share.
 
         Raises:
             ValueError: If they do not fit, in shape or in number. The cache is then unchanged.
@@ -187,7 +187,7 @@ def _examine(
     if k.dim() not in (3, 4) or v.dim() != k.dim() or v.shape[:-2] != k.shape[:-2]:
         raise ValueError(
             f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; "
-            "pass both as [tokens, heads, size] or as [batch, tokens, heads, size]"
+            "pass both as [tokens, heads, head_dim] or as [batch, tokens, heads, head_dim]"
         )
     check_types(k=k, v=v)
     check_heads(k, k, v, "kkv")

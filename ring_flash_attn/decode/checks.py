@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comm.transport import unusable
 from ..kernels.decode import Share
-from ..op.call import Arguments
-from ..parallel.transport import unusable
 from ..planning.limits import MAX_CACHE_ROWS, MAX_DECODE_QUERIES
+from ..runtime.call import Arguments
 
 
 def read_inputs(arguments: Arguments, **given: Any) -> list[Tensor]:
@@ -35,11 +35,11 @@ def check_queries(q: Any) -> None:
     if fault := unusable(q):
         raise ValueError(f"q {fault}")
     if q.dim() != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)}; pass [batch, queries, heads, size]")
+        raise ValueError(f"q has shape {tuple(q.shape)}; pass [batch, queries, heads, head_dim]")
     if not 1 <= q.shape[1] <= MAX_DECODE_QUERIES:
         raise ValueError(
             f"q has {q.shape[1]} queries (shape {tuple(q.shape)}); pass from 1 to the limit of "
-            f"{MAX_DECODE_QUERIES} at a time, as [batch, queries, heads, size]"
+            f"{MAX_DECODE_QUERIES} at a time, as [batch, queries, heads, head_dim]"
         )
 
 
@@ -50,7 +50,7 @@ def check_indices(share: Share, q: Tensor) -> None:
     if k.dim() != 4 or (table is None and len(k) != batch):
         raise ValueError(
             f"k_cache has shape {tuple(k.shape)}, but q {tuple(q.shape)}; pass [{batch}, rows, "
-            "heads, size], or [pages, page size, heads, size] with a block_table"
+            "heads, head_dim], or [pages, page size, heads, head_dim] with a block_table"
         )
     if v.dim() != 4 or v.shape[:2] != k.shape[:2]:
         raise ValueError(

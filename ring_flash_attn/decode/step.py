@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.transport import Ranks
 from ..kernels import decode as kernels
 from ..kernels.decode import Backend, Result, Share
-from ..kernels.interface import Scoring, wide
-from ..op.call import Arguments
-from ..op.examine import check_heads, check_like, check_types
-from ..parallel.transport import Ranks
+from ..kernels.interface import Scoring, accum_dtype
+from ..runtime.call import Arguments
+from ..runtime.examine import check_heads, check_like, check_types
 from .checks import autocast_to, check_queries, read_inputs
 
 Reader = Callable[[Tensor, Arguments], Share]
@@ -45,13 +45,17 @@ def step(
         if ranks.size > 1:
             # A part of another size than the others' would abort the process.
             shaped = isinstance(v, Tensor) and not v.is_nested and v.dim() == 4
-            size = (v if shaped else q).shape[3]
-            _exchange(kernels.new_parts(1, q, size).fill_(_REFUSED), ranks)
+            head_dim = (v if shaped else q).shape[3]
+            _exchange(kernels.new_parts(1, q, head_dim).fill_(_REFUSED), ranks)
         raise
 
-    (batch, queries, heads, _), size = q.shape, share.v.shape[3]
-    out = q.new_empty((batch, queries, heads, size))
-    lse = q.new_empty((batch, heads, queries), dtype=wide(q.dtype)) if options.return_lse else None
+    (batch, queries, heads, _), head_dim = q.shape, share.v.shape[3]
+    out = q.new_empty((batch, queries, heads, head_dim))
+    lse = (
+        q.new_empty((batch, heads, queries), dtype=accum_dtype(q.dtype))
+        if options.return_lse
+        else None
+    )
     if batch:
         with torch.cuda.device_of(q):  # Triton launches on the current device.
             _run(q, share, scoring, backend, ranks, Result(out, lse))
@@ -64,12 +68,12 @@ def _run(
     if ranks.size == 1:
         backend.attend(q, share, scoring, result)
         return
-    size = share.v.shape[3]
-    mine = kernels.new_parts(1, q, size)
+    head_dim = share.v.shape[3]
+    mine = kernels.new_parts(1, q, head_dim)
     backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
     parts = _exchange(mine, ranks)
-    _check_refusals(parts, size)
-    backend.combine(parts, size, scoring.sinks, result)
+    _check_refusals(parts, head_dim)
+    backend.combine(parts, head_dim, scoring.sinks, result)
 
 
 def _examine(
@@ -101,9 +105,9 @@ def _exchange(mine: Tensor, ranks: Ranks) -> Tensor:
     return parts
 
 
-def _check_refusals(parts: Tensor, size: int) -> None:
+def _check_refusals(parts: Tensor, head_dim: int) -> None:
     if parts.device.type == "cpu":  # Elsewhere, reading them would wait for the device.
-        if refused := (parts[:, 0, 0, 0, size] == _REFUSED).nonzero()[:, 0].tolist():
+        if refused := (parts[:, 0, 0, 0, head_dim] == _REFUSED).nonzero()[:, 0].tolist():
             raise ValueError(
                 f"rank {refused[0]} of the group refused its input; see the error there"
             )

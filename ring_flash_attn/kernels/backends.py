@@ -13,7 +13,7 @@ from .interface import Backend, Scoring
 from .launch import card
 
 # Fastest first.
-_MODULES = {"hopper": "hopper", "vendor": "vendor", "triton": "portable", "torch": "plain"}
+_MODULES = {"hopper": "hopper", "vendor": "vendor", "triton": "triton", "torch": "torch"}
 NAMES = ("auto", *_MODULES)
 
 

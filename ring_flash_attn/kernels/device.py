@@ -21,14 +21,14 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def find_work(table, tiles, lanes, width):
-    """This program's tile and lane. A lane is one head of one batch row.
+def find_work(table, tiles, batch_heads, width):
+    """This program's tile, and its head counted through all batch rows.
 
-    `width` lanes run side by side through the whole table, so that the programs in flight find
+    `width` heads run side by side through the whole table, so that the programs in flight find
     each other's data in L2. The grid has one dimension, as the others end at 65,535.
     """
     first = tl.program_id(0) // (width * tiles) * width
-    at, here = tl.program_id(0) - first * tiles, tl.minimum(width, lanes - first)
+    at, here = tl.program_id(0) - first * tiles, tl.minimum(width, batch_heads - first)
     line = table + at // here * 5
     tile = Tile(
         tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
@@ -37,14 +37,14 @@ def find_work(table, tiles, lanes, width):
 
 
 @triton.jit
-def merge(top, total, old_lse):
-    """Merge `total` = sum(exp(score - top)) with an earlier result.
+def merge(row_max, row_sum, old_lse):
+    """Merge `row_sum` = sum(exp(score - row_max)) with an earlier result.
 
     Returns the factors of the new, unnormalised output and of the old output, and the lse.
     An fp64 `old_lse` keeps its precision, at the cost of two additions.
     """
-    both = tl.maximum(top, old_lse.to(tl.float32))
-    new, old = tl.exp(top - both), tl.exp((old_lse - both).to(tl.float32))
-    total = total * new + old
-    norm = 1.0 / tl.where(total == 0.0, 1.0, total)
-    return new * norm, old * norm, both.to(old_lse.dtype) + tl.log(total)
+    both = tl.maximum(row_max, old_lse.to(tl.float32))
+    new, old = tl.exp(row_max - both), tl.exp((old_lse - both).to(tl.float32))
+    row_sum = row_sum * new + old
+    norm = 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
+    return new * norm, old * norm, both.to(old_lse.dtype) + tl.log(row_sum)

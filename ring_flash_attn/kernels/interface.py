@@ -1,7 +1,7 @@
 """What the engine asks of a back end.
 
-Tensors are `[batch, tokens, heads, size]`; `lse` and `delta` are `[batch, heads, tokens]`. Inputs
-may have any strides. Outputs, `lse` and `delta` are contiguous.
+Tensors are `[batch, tokens, heads, head_dim]`; `lse` and `delta` are `[batch, heads, tokens]`.
+Inputs may have any strides. Outputs, `lse` and `delta` are contiguous.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from ..planning.spans import Block
 from .upload import upload
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
     return dtype if dtype == torch.float64 else torch.float32
 
@@ -30,7 +30,7 @@ def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:
     Where one key has all the weight, `out . dout` must cancel `v . dout`. That is exact while `out`
     is `v`, but not once dropout has scaled it and it has been rounded.
     """
-    return wide(dtype) if dropout_p else dtype
+    return accum_dtype(dtype) if dropout_p else dtype
 
 
 @dataclass(frozen=True)

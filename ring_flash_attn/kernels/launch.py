@@ -34,7 +34,7 @@ def readable(x: Tensor) -> Tensor:
 
 def readable_with_strides(x: Tensor) -> tuple[Tensor, list[int]]:
     """Also the strides of batch, tokens and heads, which PyTorch leaves arbitrary for size 1."""
-    step, (batch, tokens, heads, size) = ALIGNMENT // x.element_size(), x.shape
+    step, (batch, tokens, heads, head_dim) = ALIGNMENT // x.element_size(), x.shape
     by_batch, by_token, by_head, inner = x.stride()
     outer = [
         by_batch if batch > 1 else step,
@@ -44,7 +44,7 @@ def readable_with_strides(x: Tensor) -> tuple[Tensor, list[int]]:
     aligned = inner == 1 and x.data_ptr() % ALIGNMENT == 0 and math.gcd(*outer) % step == 0
     if (aligned and 0 not in outer) or not x.numel():
         return x, outer
-    copy = x.new_empty((batch, tokens, heads, size + -size % step))[..., :size].copy_(x)
+    copy = x.new_empty((batch, tokens, heads, head_dim + -head_dim % step))[..., :head_dim].copy_(x)
     return copy, list(copy.stride()[:3])
 
 

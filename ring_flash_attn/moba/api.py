@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..op.call import Arguments, Call, Sharding
 from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, is_integer
+from ..runtime.call import Arguments, Call, Sharding
 from . import run
 
 STRATEGIES = ("auto", "ring", "direct", "allgather")

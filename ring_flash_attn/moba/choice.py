@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..kernels.interface import wide
+from ..comm.profiling import profiled
+from ..comm.transport import Ranks
+from ..kernels.interface import accum_dtype
 from ..kernels.sparse.interface import Sparse
 from ..kernels.upload import upload
-from ..parallel.profiling import profiled
-from ..parallel.transport import Ranks
 from ..planning.chunks import Chunks
 
 
@@ -23,7 +23,7 @@ def choose(
         ranks.add_up(sums)
         if not (q.numel() and chunks.candidates.pairs):
             return None
-        means = sums.div_(chunks.size).to(wide(k.dtype))
+        means = sums.div_(chunks.size).to(accum_dtype(k.dtype))
         return sparse.select(q, means, chunks.candidates, slots)
 
 

@@ -10,8 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..kernels import plain
-from ..kernels.interface import Backend, Kernels, Saved, wide
+from ..kernels import torch as plain
+from ..kernels.interface import Backend, Kernels, Saved, accum_dtype
 from ..kernels.sparse.interface import Readers, Sparse, Task
 from ..planning.chunks import Chunks
 from ..planning.spans import Block
@@ -25,7 +25,7 @@ def sparse_backend(backend: Backend) -> Sparse:
 @functools.cache
 def _load(in_triton: bool) -> Sparse:
     # `vendor` runs where Triton is not installed, too.
-    name = "gathered" if in_triton and importlib.util.find_spec("triton") else "plain"
+    name = "triton" if in_triton and importlib.util.find_spec("triton") else "torch"
     return cast(Sparse, importlib.import_module(f"..kernels.sparse.{name}", __package__))
 
 
@@ -50,7 +50,7 @@ class ChunkKernels(Kernels):
         if task is None:
             return super().forward(q, k, v, diagonal, out, lse, carry)
         # With `carry` they are wide already.
-        with _as(wide(q.dtype), out) as out, _as(torch.float64, lse) as lse:
+        with _as(accum_dtype(q.dtype), out) as out, _as(torch.float64, lse) as lse:
             super().forward(q, k, v, diagonal, out, lse, carry)
             sparse_backend(self.backend).forward(q, k, v, task, out, lse)
 

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.transport import Ranks
 from ..kernels.interface import Kernels, Saved
 from ..kernels.sparse.interface import Readers
-from ..op.call import Call
-from ..op.eager import eager
-from ..op.examine import READERS, Shard, layout_shard
-from ..op.run import ENGINES, Job, agreed_job
-from ..parallel.transport import Ranks
 from ..planning.cache import Cache
 from ..planning.chunks import Chunks
 from ..planning.layout import Layout, decode
 from ..planning.needs import Demand
 from ..planning.spans import Window
+from ..runtime.call import Call
+from ..runtime.eager import eager
+from ..runtime.examine import READERS, Shard, layout_shard
+from ..runtime.run import ENGINES, Job, agreed_job
 from . import choice
 from .kernels import ChunkKernels, sparse_backend
 

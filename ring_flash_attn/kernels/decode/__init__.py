@@ -11,9 +11,9 @@ from typing import NamedTuple, Protocol, cast
 from torch import Tensor
 
 from .. import backends
-from ..interface import Scoring, wide
+from ..interface import Scoring, accum_dtype
 
-_MODULES = {"triton": "portable", "torch": "plain"}
+_MODULES = {"triton": "triton", "torch": "torch"}
 NAMES = ("auto", *_MODULES)
 
 
@@ -23,7 +23,7 @@ class Share(NamedTuple):
     A `stop` or a page number that is out of range makes its sequence's results NaN.
     """
 
-    k: Tensor  # [batch, rows, heads, size] or, with a table, [pages, page size, heads, size]
+    k: Tensor  # [batch, rows, heads, head_dim] or, with a table, [pages, page size, ...]
     v: Tensor
     stop: Tensor  # [batch] or, with `first`, [batch, queries]
     first: Tensor | None = None  # Has the strides of `stop`.
@@ -49,17 +49,17 @@ class Backend(Protocol):
     def attend(self, q: Tensor, share: Share, scoring: Scoring, result: Result) -> None:
         """Never waits for the device."""
 
-    def combine(self, parts: Tensor, size: int, sinks: Tensor | None, result: Result) -> None:
-        """Merge parts, stacked along dimension 0, whose `out` has `size`. The order is fixed."""
+    def combine(self, parts: Tensor, head_dim: int, sinks: Tensor | None, result: Result) -> None:
+        """Merge parts, stacked along dimension 0, of this `head_dim`. The order is fixed."""
 
 
-def part_width(size: int) -> int:
+def part_width(head_dim: int) -> int:
     """Keeps the rows aligned to 16 bytes."""
-    return size // 4 * 4 + 4
+    return head_dim // 4 * 4 + 4
 
 
-def new_parts(count: int, q: Tensor, size: int) -> Tensor:
-    return q.new_empty((count, *q.shape[:3], part_width(size)), dtype=wide(q.dtype))
+def new_parts(count: int, q: Tensor, head_dim: int) -> Tensor:
+    return q.new_empty((count, *q.shape[:3], part_width(head_dim)), dtype=accum_dtype(q.dtype))
 
 
 def choose(name: str, q: Tensor, v: Tensor, scoring: Scoring) -> Backend:

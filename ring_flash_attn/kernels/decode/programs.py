@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..device import INF, NO_MAX, merge
-from ..portable.scores import scores_of
-from ..portable.tiles import View, dot, load_tile, padded, zeros
+from ..triton.scores import scores_of
+from ..triton.tiles import View, dot, load_tile, padded, zeros
 from . import part_width
 
 _padded, _part_width = map(triton.constexpr_function, (padded, part_width))
@@ -57,8 +57,8 @@ def attend_kernel(
     capacity,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -67,46 +67,53 @@ def attend_kernel(
 ):
     # Programs that read the same rows of the cache are neighbours.
     split, splits = tl.program_id(1), tl.num_programs(1)
-    lane, members = tl.program_id(0) // TILES, tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
-    batch, kv_head = (lane // KV_HEADS).to(tl.int64), lane % KV_HEADS
+    batch_head, members = (
+        tl.program_id(0) // TILES,
+        tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS),
+    )
+    batch, kv_head = (batch_head // KV_HEADS).to(tl.int64), batch_head % KV_HEADS
     query, head = members // GROUP, kv_head * GROUP + members % GROUP
     _take_turn(EARLY)
 
     first, stop, start, end, broken = _load_spans(spans, batch, query, queries, capacity)
-    q = load_tile(q_view, batch, head, query, queries, SIZE)
+    q = load_tile(q_view, batch, head, query, queries, HEAD_DIM)
 
-    top = tl.full([ROWS], NO_MAX, tl.float32)
+    row_max = tl.full([ROWS], NO_MAX, tl.float32)
     # The warps of a small tile share its rows, and would have to meet for every sum along one.
-    totals = tl.zeros([ROWS, KEYS if ROWS == 16 else 1], tl.float32)
-    acc = zeros(ROWS, V_SIZE)
+    row_sums = tl.zeros([ROWS, KEYS if ROWS == 16 else 1], tl.float32)
+    acc = zeros(ROWS, V_HEAD_DIM)
     # The splits take tiles of keys in turn, which shares out any length evenly.
     for at in range(start + split * KEYS, end, splits * KEYS):
         keys = at + tl.arange(0, KEYS)
         if pages is None:
-            k = load_tile(_from(k_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, SIZE)
-            v = load_tile(_from(v_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, V_SIZE)
+            k = load_tile(_from(k_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, HEAD_DIM)
+            v = load_tile(
+                _from(v_view, at), batch, kv_head, tl.arange(0, KEYS), end - at, V_HEAD_DIM
+            )
         else:
             page, exists = _load_pages(pages, batch, keys // PAGE_SIZE, keys < end)
             valid = tl.where(exists & (keys < end), PAGE_SIZE, 0)
-            k = load_tile(k_view, page, kv_head, keys % PAGE_SIZE, valid, SIZE)
-            v = load_tile(v_view, page, kv_head, keys % PAGE_SIZE, valid, V_SIZE)
+            k = load_tile(k_view, page, kv_head, keys % PAGE_SIZE, valid, HEAD_DIM)
+            v = load_tile(v_view, page, kv_head, keys % PAGE_SIZE, valid, V_HEAD_DIM)
         scores, _ = scores_of(dot(q, tl.trans(k)), f, None)
         seen = (keys < end)[None, :]
         if spans.first is not None:
             seen &= (keys[None, :] >= first[:, None]) & (keys[None, :] < stop[:, None])
         scores = tl.where(seen, scores, -INF)
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        decay, weights = tl.exp(top - new_top)[:, None], tl.exp(scores - new_top[:, None])
-        top = new_top
-        totals = totals * decay + (weights if ROWS == 16 else tl.sum(weights, 1, keep_dims=True))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        decay, weights = tl.exp(row_max - new_max)[:, None], tl.exp(scores - new_max[:, None])
+        row_max = new_max
+        row_sums = row_sums * decay + (
+            weights if ROWS == 16 else tl.sum(weights, 1, keep_dims=True)
+        )
         acc = dot(weights, v, acc * decay)
 
     if pages is not None:
         broken |= _lacks_a_page(pages, batch, tl.cdiv(end, PAGE_SIZE))
-    total = tl.where(broken, float("nan"), tl.sum(totals, 1))
+    row_sum = tl.where(broken, float("nan"), tl.sum(row_sums, 1))
     rows = _Rows(split * batches + batch, query, queries, head, KV_HEADS * GROUP)
-    _finish(acc, top, total, sinks, result, rows, V_SIZE)
+    _finish(acc, row_max, row_sum, sinks, result, rows, V_HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["count", "rows"], do_not_specialize_on_alignment=["sinks"])
@@ -116,7 +123,7 @@ def combine_kernel(
     result,
     count,
     rows,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PARTS: tl.constexpr,
     ONE_STEP: tl.constexpr,
     EARLY: tl.constexpr,
@@ -127,28 +134,32 @@ def combine_kernel(
     """
     batch, query, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     queries, heads, zero = tl.num_programs(1), tl.num_programs(2), tl.zeros([1], tl.int32)
-    columns = tl.arange(0, _padded(SIZE))[None, :]
-    parts += ((batch * queries + query) * heads + head) * _part_width(SIZE)
+    columns = tl.arange(0, _padded(HEAD_DIM))[None, :]
+    parts += ((batch * queries + query) * heads + head) * _part_width(HEAD_DIM)
     if ONE_STEP:
         count = tl.full([], PARTS, tl.int32)
     _take_turn(EARLY)
 
-    top, total, acc = tl.full([], NO_MAX, tl.float32), tl.full([], 0, tl.float32), zeros(1, SIZE)
+    row_max, row_sum, acc = (
+        tl.full([], NO_MAX, tl.float32),
+        tl.full([], 0, tl.float32),
+        zeros(1, HEAD_DIM),
+    )
     for at in range(0, count, PARTS):
-        outs, lses, new_top = (), (), top
+        outs, lses, new_max = (), (), row_max
         for n in tl.static_range(PARTS):
-            size = tl.where(at + n < count, SIZE, 0)
-            outs += (tl.load(parts + columns, columns < size, 0.0),)  # type: ignore[assignment]
-            lses += (tl.load(parts + SIZE, at + n < count, -INF),)  # type: ignore[assignment]
-            new_top = tl.maximum(new_top, lses[n])
-            parts += rows.to(tl.int64) * _part_width(SIZE)
-        decay = tl.exp(top - new_top)
-        top, total, acc = new_top, total * decay, acc * decay
+            head_dim = tl.where(at + n < count, HEAD_DIM, 0)
+            outs += (tl.load(parts + columns, columns < head_dim, 0.0),)  # type: ignore[assignment]
+            lses += (tl.load(parts + HEAD_DIM, at + n < count, -INF),)  # type: ignore[assignment]
+            new_max = tl.maximum(new_max, lses[n])
+            parts += rows.to(tl.int64) * _part_width(HEAD_DIM)
+        decay = tl.exp(row_max - new_max)
+        row_max, row_sum, acc = new_max, row_sum * decay, acc * decay
         for n in tl.static_range(PARTS):
-            weight = tl.exp(lses[n] - top)
-            total, acc = total + weight, acc + outs[n] * weight
+            weight = tl.exp(lses[n] - row_max)
+            row_sum, acc = row_sum + weight, acc + outs[n] * weight
     place = _Rows(batch, zero + query, queries, zero + head, heads)
-    _finish(acc, top[None], total[None], sinks, result, place, SIZE)
+    _finish(acc, row_max[None], row_sum[None], sinks, result, place, HEAD_DIM)
 
 
 class _Rows(NamedTuple):
@@ -208,17 +219,17 @@ def _lacks_a_page(pages, batch, stop):
 
 
 @triton.jit
-def _finish(acc, top, total, sinks, result, at, SIZE: tl.constexpr):
+def _finish(acc, row_max, row_sum, sinks, result, at, HEAD_DIM: tl.constexpr):
     """Count the sinks, normalise, and store."""
-    sink = tl.full(top.shape, -INF, tl.float32)
+    sink = tl.full(row_max.shape, -INF, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + at.head).to(tl.float32)
-    factor, _, lse = merge(top, total, sink)
+    factor, _, lse = merge(row_max, row_sum, sink)
 
     rows, live = (at.batch * at.queries + at.query) * at.heads + at.head, at.query < at.queries
-    starts, columns = result.out + rows * result.width, tl.arange(0, _padded(SIZE))[None, :]
-    tl.store(starts[:, None] + columns, acc * factor[:, None], live[:, None] & (columns < SIZE))
-    if result.width > SIZE:
-        tl.store(starts + SIZE, lse, live)
+    starts, columns = result.out + rows * result.width, tl.arange(0, _padded(HEAD_DIM))[None, :]
+    tl.store(starts[:, None] + columns, acc * factor[:, None], live[:, None] & (columns < HEAD_DIM))
+    if result.width > HEAD_DIM:
+        tl.store(starts + HEAD_DIM, lse, live)
     elif result.lse is not None:
         tl.store(result.lse + (at.batch * at.heads + at.head) * at.queries + at.query, lse, live)

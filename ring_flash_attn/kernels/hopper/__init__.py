@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..interface import Scoring
 from ..launch import card, readable
-from ..portable import delta
+from ..triton import delta
 from .backward import backward
 from .forward import forward
 

@@ -61,8 +61,8 @@ def backward(
     dk: Tensor,
     dv: Tensor,
 ) -> None:
-    (batch, query_count, heads, size), v_size = saved.q.shape, v.shape[3]
-    width, v_width, keys, queries = max(padded(size), 64), padded(v_size), 128, 64
+    (batch, query_count, heads, head_dim), v_head_dim = saved.q.shape, v.shape[3]
+    width, v_width, keys, queries = max(padded(head_dim), 64), padded(v_head_dim), 128, 64
     if max(width, v_width) > 128:
         width, v_width, keys, queries = max(width, 128), max(v_width, 128), 64, 32
     elif max(width, v_width) == 64 and not scoring.softcap:  # The cap needs the registers.
@@ -100,18 +100,18 @@ def backward(
             owners,
             side_by_side,
             card(k.device).multiprocessors,
-            SIZE=size,
-            V_SIZE=v_size,
+            HEAD_DIM=head_dim,
+            V_HEAD_DIM=v_head_dim,
         )
 
 
 class Job(NamedTuple):
-    """`gain` and `inner` are as in the forward."""
+    """`scale_log2` and `inner` are as in the forward."""
 
     tile: Any
     edges: Any
     scale: Any
-    gain: Any
+    scale_log2: Any
     inner: Any
 
 
@@ -155,7 +155,7 @@ def _backward_kernel(
     lse,
     delta,
     scale,
-    gain,
+    scale_log2,
     inner,
     table,
     edges,
@@ -167,12 +167,12 @@ def _backward_kernel(
     owners,
     side_by_side,
     wave,
-    SIZE: gl.constexpr,
-    V_SIZE: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    V_HEAD_DIM: gl.constexpr,
 ):
     QUERIES: gl.constexpr = q_desc.block_shape[2]
-    tile, lane = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
-    batch, owner, share = lane // owners, lane % owners, heads // owners
+    tile, batch_head = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
+    batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
     walk = plan_walk(tile, batch, owner * share, share, wave, QUERIES)
 
     # With 64 columns, the warpgroups split dQ by queries, and no swizzle may straddle the halves.
@@ -189,7 +189,7 @@ def _backward_kernel(
         ds=Pipe(ds_slots, make_barriers(2, 2), make_barriers(2, 2)),
         dq=make_slots(dq_desc, 2),
     )
-    job = Job(tile, edges, scale, gain, inner)
+    job = Job(tile, edges, scale, scale_log2, inner)
     first = batch.to(gl.int64) * key_count * owners + owner
     results = Results(dq_desc, dk, dv, first, owners, key_count)
     descs = (q_desc, dout_desc, k_desc, v_desc)
@@ -198,8 +198,8 @@ def _backward_kernel(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_compute, (job, walk, shared, results, gl.constexpr(0), SIZE, V_SIZE)),
-            (_compute, (job, walk, shared, results, gl.constexpr(1), SIZE, V_SIZE)),
+            (_compute, (job, walk, shared, results, gl.constexpr(0), HEAD_DIM, V_HEAD_DIM)),
+            (_compute, (job, walk, shared, results, gl.constexpr(1), HEAD_DIM, V_HEAD_DIM)),
             (_load, (tile.row, walk.first_head // group, walk, shared, descs, statistics)),
         ],
         [4, 1],
@@ -239,7 +239,7 @@ def _load(key, kv_head, walk, shared, descs, statistics):
 
 @gluon.jit
 def _compute(
-    job, walk, shared, results, HALF: gl.constexpr, SIZE: gl.constexpr, V_SIZE: gl.constexpr
+    job, walk, shared, results, HALF: gl.constexpr, HEAD_DIM: gl.constexpr, V_HEAD_DIM: gl.constexpr
 ):
     QUERIES: gl.constexpr = shared.lse.shape[1]
     DTYPE: gl.constexpr = shared.k.dtype
@@ -286,7 +286,7 @@ def _compute(
         # it would spill, and is compiled out.
         p = s
         if tile.row >= 0 if job.inner is None else True:
-            p = gl.exp2(s * job.gain - shared.lse.index(step & 1).load(PER_QUERY)[None, :])
+            p = gl.exp2(s * job.scale_log2 - shared.lse.index(step & 1).load(PER_QUERY)[None, :])
         # The derivative of tanh. The floor is for masked scores, where 0 * -inf would be NaN.
         slope = p if job.inner is None else p * gl.maximum(1.0 - s * s, 0.0)
         dp = warpgroup_mma_wait(0, deps=[dp])
@@ -319,8 +319,8 @@ def _compute(
     vectors, live = results.first + keys.to(gl.int64) * results.owners, keys < results.key_count
     K_SKIP: gl.constexpr = PART * dk.shape[1]
     V_SKIP: gl.constexpr = PART * dv.shape[1]
-    store_rows(dk * job.scale, results.dk + vectors * SIZE + K_SKIP, live, SIZE - K_SKIP)
-    store_rows(dv, results.dv + vectors * V_SIZE + V_SKIP, live, V_SIZE - V_SKIP)
+    store_rows(dk * job.scale, results.dk + vectors * HEAD_DIM + K_SKIP, live, HEAD_DIM - K_SKIP)
+    store_rows(dv, results.dv + vectors * V_HEAD_DIM + V_SKIP, live, V_HEAD_DIM - V_SKIP)
     tma.store_wait(0)
 
 

@@ -1,4 +1,4 @@
-"""How the forward deals lanes to programs. A lane is one head of one batch row."""
+"""How the forward deals the heads of all batch rows to programs."""
 
 import numpy as np
 import torch
@@ -13,18 +13,23 @@ _LONGEST = 128
 
 
 def bundles(
-    spans: Spans, shape: tuple[int, int], tiles: int, lanes: int, group: int, device: torch.device
+    spans: Spans,
+    shape: tuple[int, int],
+    tiles: int,
+    batch_heads: int,
+    group: int,
+    device: torch.device,
 ) -> tuple[int, int]:
-    """The lanes of one program, and how many such bundles go through the table side by side."""
+    """The heads of one program, and how many such bundles go through the table side by side."""
     slots = card(device).multiprocessors
-    key = "bundles", shape, tiles, lanes, group, slots
+    key = "bundles", shape, tiles, batch_heads, group, slots
     if (found := spans.derived.get(key)) is None:
         table = tiling(spans, shape[0]).table[:tiles]
         steps = np.maximum(-((table[:, 1] - table[:, 2]) // shape[1]), 1)
         mean, most = float(steps.mean()), int(steps[0])
 
         def duration(bundle: int) -> float:
-            waves = -(-tiles * -(-lanes // bundle) // slots)
+            waves = -(-tiles * -(-batch_heads // bundle) // slots)
             return waves * (bundle * mean + _START) + bundle * (most - mean) / 2
 
         bundle = min([1, *(n for n in (2, 4, 8, 16) if n * most <= _LONGEST)], key=duration)

@@ -1,7 +1,7 @@
 """The forward. A program owns 128 queries: one warp loads, and two warpgroups compute.
 
-It does those queries for several lanes in turn, so that one lane's loads hide behind the end of the
-lane before. `bundles.py` says for how many.
+It does those queries for several heads in turn, so that one head's loads hide behind the end of the
+head before. `bundles.py` says for how many.
 
 In bf16 each row's maximum is frozen as soon as every row has seen a key, which takes all rescaling
 out of the loop; bf16 has the exponent range for the larger weights. This is exact, since the
@@ -59,14 +59,20 @@ def forward(
     lse: Tensor,
     carry: bool,
 ) -> None:
-    (batch, queries, heads, size), (*_, kv_heads, v_size), device = q.shape, v.shape, q.device
-    width, v_width = padded(size), padded(v_size)
+    (batch, queries, heads, head_dim), (*_, kv_heads, v_head_dim), device = (
+        q.shape,
+        v.shape,
+        q.device,
+    )
+    width, v_width = padded(head_dim), padded(v_head_dim)
     narrow = max(width, v_width) <= 128
-    keys, lanes, group = 128 if narrow else 64, batch * heads, heads // kv_heads
+    keys, batch_heads, group = 128 if narrow else 64, batch * heads, heads // kv_heads
     table, edges, tiles = work_table(block.spans, 2 * _ROWS, device, skip_idle=carry)
-    bundle, side_by_side = bundles(block.spans, (2 * _ROWS, keys), tiles, lanes, group, device)
+    bundle, side_by_side = bundles(
+        block.spans, (2 * _ROWS, keys), tiles, batch_heads, group, device
+    )
     _launch(
-        tiles * -(-lanes // bundle),
+        tiles * -(-batch_heads // bundle),
         describe(q, _ROWS, width),
         describe(k, keys, width),
         describe(v, keys, v_width),
@@ -83,10 +89,10 @@ def forward(
         queries,
         heads,
         group,
-        lanes,
+        batch_heads,
         bundle,
         side_by_side,
-        V_SIZE=v_size,
+        V_HEAD_DIM=v_head_dim,
         CARRY=carry,
         FREEZE=q.dtype == torch.bfloat16,
     )
@@ -102,14 +108,14 @@ class Inputs(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A weight is 2 ** (gain * x), where x is the product or, if capped, tanh(inner * product)."""
+    """A weight is 2 ** (scale_log2 * x), where x is the product or tanh(inner * product)."""
 
     tile: Any
-    steps: Any  # For each lane.
-    first_lane: Any
+    steps: Any  # For each head.
+    first: Any
     heads: Any
     group: Any
-    gain: Any
+    scale_log2: Any
     inner: Any
     edges: Any
     query_count: Any
@@ -119,11 +125,19 @@ class Results(NamedTuple):
     out: Any
     lse: Any
     sinks: Any
-    failed: Any  # For each row, the lanes in which the frozen sweep stored nothing.
+    failed: Any  # For each row, the heads in which the frozen sweep stored nothing.
 
 
 @gluon.jit(
-    do_not_specialize=["tiles", "query_count", "heads", "group", "lanes", "bundle", "side_by_side"],
+    do_not_specialize=[
+        "tiles",
+        "query_count",
+        "heads",
+        "group",
+        "batch_heads",
+        "bundle",
+        "side_by_side",
+    ],
     do_not_specialize_on_alignment=["sinks"],
 )
 def _forward_kernel(
@@ -134,7 +148,7 @@ def _forward_kernel(
     out,
     lse,
     sinks,
-    gain,
+    scale_log2,
     inner,
     table,
     edges,
@@ -142,27 +156,27 @@ def _forward_kernel(
     query_count,
     heads,
     group,
-    lanes,
+    batch_heads,
     bundle,
     side_by_side,
-    V_SIZE: gl.constexpr,
+    V_HEAD_DIM: gl.constexpr,
     CARRY: gl.constexpr,
     FREEZE: gl.constexpr,
 ):
     tile, number = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     steps = gl.maximum(gl.cdiv(tile.stop - tile.start, k_desc.block_shape[2]), 1)
-    job = Job(tile, steps, number * bundle, heads, group, gain, inner, edges, query_count)
-    # A set of lanes is a word, whose lowest bit stands for the job's first lane.
-    todo = (1 << gl.minimum(bundle, lanes - job.first_lane)) - 1
+    job = Job(tile, steps, number * bundle, heads, group, scale_log2, inner, edges, query_count)
+    # A set of heads is a word, whose lowest bit stands for the job's first.
+    todo = (1 << gl.minimum(bundle, batch_heads - job.first)) - 1
 
     failed = gl.allocate_shared_memory(gl.int32, [2, ROWS], SHARED_VECTOR)
     descs, results = Inputs(q_desc, k_desc, v_desc, old_desc), Results(out, lse, sinks, failed)
-    _sweep(job, todo, descs, results, V_SIZE, CARRY, FROZEN if FREEZE else RUNNING)
+    _sweep(job, todo, descs, results, V_HEAD_DIM, CARRY, FROZEN if FREEZE else RUNNING)
     if FREEZE:
         FLAGS: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
         todo = gl.reduce(failed.index(0).load(FLAGS) | failed.index(1).load(FLAGS), 0, _union)
         if todo != 0:
-            _sweep(job, todo, descs, results, V_SIZE, CARRY, REDO)
+            _sweep(job, todo, descs, results, V_HEAD_DIM, CARRY, REDO)
 
 
 _launch = Launcher(_forward_kernel)
@@ -174,24 +188,24 @@ def _union(a, b):
 
 
 @gluon.jit
-def _first_lane(job, todo):
+def _first_of(job, todo):
     bit = gl.inline_asm_elementwise("bfind.u32 $0, $1;", "=r,r", [todo & -todo], gl.int32, True, 1)
-    return job.first_lane + bit
+    return job.first + bit
 
 
 @gluon.jit
 def _sweep(
-    job, todo, descs, results, V_SIZE: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
+    job, todo, descs, results, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
 ):
-    """One pass over the keys of some lanes. The pipes of q and old have a slot for each half."""
+    """One pass over the keys of some heads. The pipes of q and old have a slot for each half."""
     old = None if descs.old is None else make_pipe(descs.old, 1)
     pipes = Inputs(make_pipe(descs.q, 1), make_pipe(descs.k, 2), make_pipe(descs.v, 2), old)
     turn = make_barriers(2, 1)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_compute, (job, todo, pipes, turn, results, gl.constexpr(0), V_SIZE, CARRY, KIND)),
-            (_compute, (job, todo, pipes, turn, results, gl.constexpr(1), V_SIZE, CARRY, KIND)),
+            (_compute, (job, todo, pipes, turn, results, gl.constexpr(0), V_HEAD_DIM, CARRY, KIND)),
+            (_compute, (job, todo, pipes, turn, results, gl.constexpr(1), V_HEAD_DIM, CARRY, KIND)),
             (_load, (job, todo, pipes, descs)),
         ],
         [4, 1],
@@ -206,8 +220,8 @@ def _sweep(
 def _load(job, todo, pipes, descs):
     done = 0
     while todo != 0:
-        lane = _first_lane(job, todo)
-        batch, head = lane // job.heads, lane % job.heads
+        batch_head = _first_of(job, todo)
+        batch, head = batch_head // job.heads, batch_head % job.heads
         for half in gl.static_range(2):
             fill(pipes.q, 2 * done + half, descs.q, batch, head, job.tile.row + half * ROWS)
         for step in range(job.steps):
@@ -229,7 +243,7 @@ def _compute(
     turn,
     results,
     HALF: gl.constexpr,
-    V_SIZE: gl.constexpr,
+    V_HEAD_DIM: gl.constexpr,
     CARRY: gl.constexpr,
     KIND: gl.constexpr,
 ):
@@ -243,39 +257,39 @@ def _compute(
 
     done = 0
     while todo != 0:
-        lane, live = _first_lane(job, todo), rows < job.query_count
-        lse_ptr = results.lse + lane.to(gl.int64) * job.query_count + rows
+        batch_head, live = _first_of(job, todo), rows < job.query_count
+        lse_ptr = results.lse + batch_head.to(gl.int64) * job.query_count + rows
         old_lse = gl.full([ROWS], -INF, gl.float32, PER_ROW)
         if CARRY:
             old_lse = gl.load(lse_ptr, live, -INF)
         elif results.sinks is not None:
-            old_lse = gl.maximum(old_lse, gl.load(results.sinks + lane % job.heads))
+            old_lse = gl.maximum(old_lse, gl.load(results.sinks + batch_head % job.heads))
 
-        acc, top, total = attend(job, pipes, turn, spans, done, HALF, KIND == FROZEN)
+        acc, row_max, row_sum = attend(job, pipes, turn, spans, done, HALF, KIND == FROZEN)
 
         # Exactly one sweep stores each row, so a failed try never reaches the carried state.
         if KIND == FROZEN:
             mass = gl.convert_layout(gl.sum(gl.abs(acc), 1), PER_ROW, assert_trivial=True)
-            safe = (total < SAFE_SUM) & (mass < INF)  # False for NaN too.
+            safe = (row_sum < SAFE_SUM) & (mass < INF)  # False for NaN too.
             failed |= gl.where(live & ~safe, todo & -todo, 0)
             live &= safe
         elif KIND == REDO:
             live = (failed & todo & -todo) != 0
 
-        new_factor, old_factor, lse = merge(top * (1 / LOG2E), total, old_lse)
+        new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
         gl.store(lse_ptr, lse, live)
-        tokens = (lane // job.heads).to(gl.int64) * job.query_count + rows
-        starts = results.out + (tokens * job.heads + lane % job.heads) * V_SIZE
+        tokens = (batch_head // job.heads).to(gl.int64) * job.query_count + rows
+        starts = results.out + (tokens * job.heads + batch_head % job.heads) * V_HEAD_DIM
         acc *= along_rows(new_factor, acc)
         if CARRY:
             if pipes.old is None:
-                addresses, mask = row_addresses(acc, starts, live, V_SIZE)
+                addresses, mask = row_addresses(acc, starts, live, V_HEAD_DIM)
                 acc += gl.load(addresses, mask) * along_rows(old_factor, acc)
             else:
                 old = take(pipes.old, 2 * done + HALF).load(acc.type.layout)
                 acc += old * along_rows(old_factor, acc)
                 release(pipes.old, 2 * done + HALF)
-        store_rows(acc, starts, live, V_SIZE)
+        store_rows(acc, starts, live, V_HEAD_DIM)
         todo &= todo - 1
         done += 1
     if KIND == FROZEN:

@@ -1,4 +1,4 @@
-"""The forward's inner loop: one warpgroup's queries of one lane, against all their keys."""
+"""The forward's inner loop: one warpgroup's queries of one head, against all their keys."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,9 +15,9 @@ from .tiles import ROWS, along_rows, as_operand, left_operand, masked, opaque_ze
 
 @gluon.jit
 def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constexpr):
-    """Per row: sum(p * v), top and sum(p), where p = 2 ** (score in log2 units - top).
+    """Per row: sum(p * v), row_max and sum(p), where p = 2 ** (score in log2 units - row_max).
 
-    `done` lanes have gone through the pipes before. `spans` count from the tile's first key.
+    `done` heads have gone through the pipes before. `spans` count from the tile's first key.
     """
     KEYS: gl.constexpr = pipes.k.slots.shape[1]
     V_WIDTH: gl.constexpr = pipes.v.slots.shape[2]
@@ -32,10 +32,10 @@ def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constex
         release(pipes.q, 2 * done + HALF)
     release(pipes.k, before)
     s = _cap_and_mask(s, job, spans, opaque_zero(done))
-    top = gl.maximum(gl.max(s, 1) * job.gain, NO_MAX)
-    p = gl.exp2(s * job.gain - top[:, None])
+    row_max = gl.maximum(gl.max(s, 1) * job.scale_log2, NO_MAX)
+    p = gl.exp2(s * job.scale_log2 - row_max[:, None])
     # P stays in fp32 until its product. Carried in 16 bits, it would take a register for each half.
-    state = (zeros(ROWS, V_WIDTH), p, top, _thread_sums(p))
+    state = (zeros(ROWS, V_WIDTH), p, row_max, _thread_sums(p))
 
     # After `lead` steps every span has begun, so every row that has keys has a real maximum.
     lead = (tile.clear_start - tile.start) // KEYS + 1 if FREEZE else job.steps
@@ -47,22 +47,22 @@ def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constex
     if not HOLD_Q:
         release(pipes.q, 2 * done + HALF)
 
-    acc, p, top, sums = state
+    acc, p, row_max, row_sums = state
     p, last = as_operand(p, q.dtype, V_WIDTH), before + job.steps - 1
     acc = warpgroup_mma(p, take(pipes.v, last), acc, is_async=True)
-    total = gl.convert_layout(gl.sum(sums, 1), top.type.layout, assert_trivial=True)
+    row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout, assert_trivial=True)
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(pipes.v, last)
-    return acc, top, total
+    return acc, row_max, row_sum
 
 
 @gluon.jit
 def _step(state, q, job, pipes, turn, spans, done, step, HALF: gl.constexpr, RESCALE: gl.constexpr):
     """This step's scores and softmax, beside the previous step's product with V."""
-    acc, p, top, sums = state
+    acc, p, row_max, row_sums = state
     p, now = as_operand(_round_now(p, q), q.dtype, acc.shape[1]), done * job.steps + step
     k = take(pipes.k, now)
-    # The warpgroups take turns to issue, so that one's softmax meets the other's products. A lane's
+    # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
     # first step takes no turn.
     mbarrier.wait(turn.index(HALF), ((now - done) & 1) ^ HALF)
     s = _start_scores(q, k)
@@ -74,19 +74,19 @@ def _step(state, q, job, pipes, turn, spans, done, step, HALF: gl.constexpr, RES
 
     # Always true, which the compiler cannot know. Without a branch here, ptxas moves the wait for
     # P V above the softmax, and the two no longer overlap.
-    old_top = top
+    old_max = row_max
     if job.tile.row >= 0:
         if RESCALE:
-            top = gl.maximum(top, gl.max(s, 1) * job.gain)
-            sums *= along_rows(gl.exp2(old_top - top), sums)
-        s = gl.exp2(s * job.gain - top[:, None])
-        sums += _thread_sums(s)
+            row_max = gl.maximum(row_max, gl.max(s, 1) * job.scale_log2)
+            row_sums *= along_rows(gl.exp2(old_max - row_max), row_sums)
+        s = gl.exp2(s * job.scale_log2 - row_max[:, None])
+        row_sums += _thread_sums(s)
 
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(pipes.v, now - 1)
     if RESCALE:
-        acc *= along_rows(gl.exp2(old_top - top), acc)
-    return acc, s, top, sums
+        acc *= along_rows(gl.exp2(old_max - row_max), acc)
+    return acc, s, row_max, row_sums
 
 
 @gluon.jit

@@ -27,9 +27,9 @@ def _described(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(128, columns * itemsize), 8 * itemsize, rank=4)
 
 
-def padded(size: int) -> int:
+def padded(head_dim: int) -> int:
     """The width of the tiles for a head size. TMA fills the rest with zeros: there is no copy."""
-    return max(32, 1 << (size - 1).bit_length())
+    return max(32, 1 << (head_dim - 1).bit_length())
 
 
 class Descriptor(TensorDescriptor):
@@ -40,8 +40,8 @@ class Descriptor(TensorDescriptor):
 def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """For tiles of one head, addressed as (batch row, head, token, column)."""
     x, (by_batch, by_token, by_head) = readable_with_strides(x)
-    batch, tokens, heads, size = x.shape
-    shape, strides = [batch, heads, tokens, size], [by_batch, by_head, by_token, 1]
+    batch, tokens, heads, head_dim = x.shape
+    shape, strides = [batch, heads, tokens, head_dim], [by_batch, by_head, by_token, 1]
     return Descriptor(
         x, shape, strides, [1, 1, rows, columns], _described(columns, x.element_size())
     )
@@ -133,16 +133,16 @@ def tanh(x):
 
 
 @gluon.jit
-def row_addresses(x, starts, live, SIZE: gl.constexpr):
+def row_addresses(x, starts, live, HEAD_DIM: gl.constexpr):
     """Addresses and mask for the first SIZE columns of `x`, given where each row starts."""
     columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-    return along_rows(starts, x) + columns, along_rows(live, x) & (columns < SIZE)
+    return along_rows(starts, x) + columns, along_rows(live, x) & (columns < HEAD_DIM)
 
 
 @gluon.jit
-def store_rows(x, starts, live, SIZE: gl.constexpr):
+def store_rows(x, starts, live, HEAD_DIM: gl.constexpr):
     DTYPE: gl.constexpr = starts.dtype.element_ty
     if DTYPE.primitive_bitwidth == 16:  # For 16-byte stores.
         x = gl.convert_layout(x.to(DTYPE), _eight_in_a_row(x.shape[1]))
-    addresses, mask = row_addresses(x, starts, live, SIZE)
+    addresses, mask = row_addresses(x, starts, live, HEAD_DIM)
     gl.store(addresses, x, mask)

@@ -1,6 +1,6 @@
 """What MoBA asks of a back end besides dense attention. Shapes are as in `kernels/interface.py`.
 
-A *lane* is one K/V head of one batch row. Its queries are numbered `token * group + member`, where
+The queries of one K/V head of one batch row are numbered `token * group + member`, where
 `member` counts the query heads that share the K/V head. A query fills `slots` with chunks.
 """
 
@@ -15,7 +15,7 @@ from ..interface import Saved
 
 
 class Readers(NamedTuple):
-    """The choice turned around: for each lane, chunk and slot, the list of queries that chose so.
+    """The choice turned around: for each K/V head, chunk and slot, the queries that chose so.
 
     A query appears once in each slot, so the lists of one slot can be worked on side by side. A
     chunk's lists follow each other, so they are one list too.
@@ -55,7 +55,7 @@ class Sparse(Protocol):
     """A module with these functions. None of them gets empty tensors or pieces."""
 
     def add_up(self, k: Tensor, pieces: Pieces, sums: Tensor) -> None:
-        """Write each piece's sum of keys into the fp64 `sums`: [batch, chunks, K/V heads, size]."""
+        """Write each piece's sum of keys into the fp64 `sums`: [batch, chunks, K/V heads, ...]."""
 
     def select(self, q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
         """Each query's best chunks, as int32 [K/V heads, batch, tokens, group, slots].

@@ -49,8 +49,8 @@ _SINGLE_SM_90 = {
 _EXACT = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 
 
-def padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+def padded(head_dim: int) -> int:
+    return max(16, 1 << (head_dim - 1).bit_length())
 
 
 def key_kernels(q: Tensor, v: Tensor) -> tuple[str, ...]:
@@ -63,8 +63,8 @@ def key_kernels(q: Tensor, v: Tensor) -> tuple[str, ...]:
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
     """A kernel's tile sizes, and the keyword arguments of its launch."""
-    size, v_size, single = q.shape[3], v.shape[3], q.element_size() == 4
-    gpu, width, config = card(q.device), max(64, padded(size), padded(v_size)), None
+    head_dim, v_head_dim, single = q.shape[3], v.shape[3], q.element_size() == 4
+    gpu, width, config = card(q.device), max(64, padded(head_dim), padded(v_head_dim)), None
     if gpu.capability == (9, 0):
         config = (_SINGLE_SM_90 if single else _HALF_SM_90).get(kernel, {}).get(width)
     if not config and not single and gpu.shared_memory >= 160 * 1024:
@@ -73,8 +73,8 @@ def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]
     return config, {
         "ROWS": config.rows,
         "COLUMNS": config.columns,
-        "SIZE": size,
-        "V_SIZE": v_size,
+        "HEAD_DIM": head_dim,
+        "V_HEAD_DIM": v_head_dim,
         "num_warps": config.warps,
         "num_stages": config.stages,
         # Fusing `product * scale - lse` would skip a rounding that the lse went through, which
@@ -98,27 +98,29 @@ def view(x: Tensor) -> View:
 
 
 @triton.jit
-def load_tile(x, batch, head, tokens, count, SIZE: tl.constexpr):
+def load_tile(x, batch, head, tokens, count, HEAD_DIM: tl.constexpr):
     """[tokens, SIZE rounded up], with zeros past `count` tokens and past SIZE."""
-    columns = _columns(SIZE)[None, :]
+    columns = _columns(HEAD_DIM)[None, :]
     start = x.pointer.to(tl.pointer_type(tl.int8))
     start += batch.to(tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head
     vectors = (start + tokens.to(tl.int64) * x.token).to(x.pointer.dtype)
     vectors = tl.multiple_of(vectors, 16)
-    return tl.load(vectors[:, None] + columns, (tokens < count)[:, None] & (columns < SIZE), 0.0)
+    return tl.load(
+        vectors[:, None] + columns, (tokens < count)[:, None] & (columns < HEAD_DIM), 0.0
+    )
 
 
 @triton.jit
-def result_tile(pointer, batch, head, tokens, count, heads, SIZE: tl.constexpr):
+def result_tile(pointer, batch, head, tokens, count, heads, HEAD_DIM: tl.constexpr):
     """The addresses and mask of a tile in a contiguous [batch, count, heads, SIZE] tensor."""
-    columns = _columns(SIZE)[None, :]
+    columns = _columns(HEAD_DIM)[None, :]
     vectors = (batch.to(tl.int64) * count + tokens[:, None]) * heads + head
-    return pointer + vectors * SIZE + columns, (tokens < count)[:, None] & (columns < SIZE)
+    return pointer + vectors * HEAD_DIM + columns, (tokens < count)[:, None] & (columns < HEAD_DIM)
 
 
 @triton.jit
-def zeros(ROWS: tl.constexpr, SIZE: tl.constexpr):
-    return tl.zeros([ROWS, _width(SIZE)], tl.float32)
+def zeros(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    return tl.zeros([ROWS, _width(HEAD_DIM)], tl.float32)
 
 
 @triton.jit
@@ -128,8 +130,8 @@ def dot(a, b, total=None):
 
 
 @triton.jit
-def _columns(SIZE: tl.constexpr):
-    return tl.arange(0, _width(SIZE))
+def _columns(HEAD_DIM: tl.constexpr):
+    return tl.arange(0, _width(HEAD_DIM))
 
 
 _width = triton.constexpr_function(padded)

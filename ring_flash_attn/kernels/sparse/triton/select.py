@@ -8,8 +8,8 @@ from torch import Tensor
 from ....planning.chunks import Pieces
 from ....planning.spans import Spans
 from ...device import find_work
-from ...portable.scores import load_spans
-from ...portable.tiles import dot, load_tile, result_tile, view, zeros
+from ...triton.scores import load_spans
+from ...triton.tiles import dot, load_tile, result_tile, view, zeros
 from ...upload import work_table
 from .work import configure, piece_table
 
@@ -20,10 +20,10 @@ _NOTHING = tl.constexpr(-(2**63))
 
 
 def add_up(k: Tensor, pieces: Pieces, sums: Tensor) -> None:
-    batch, chunks, heads, size = sums.shape
+    batch, chunks, heads, head_dim = sums.shape
     table = piece_table(pieces, k.device)
     _sum_kernel[(len(pieces) * batch * heads,)](
-        view(k), sums, table, len(pieces), chunks, heads, _SUM_ROWS, size
+        view(k), sums, table, len(pieces), chunks, heads, _SUM_ROWS, head_dim
     )
 
 
@@ -67,16 +67,18 @@ def _digits(means: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
 
 
 @triton.jit(do_not_specialize=["pieces", "chunks", "heads"])
-def _sum_kernel(k_view, sums, table, pieces, chunks, heads, ROWS: tl.constexpr, SIZE: tl.constexpr):
+def _sum_kernel(
+    k_view, sums, table, pieces, chunks, heads, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr
+):
     head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
     batch, line = rest // pieces, table + rest % pieces * 3
     stop = tl.load(line + 2)
-    total = zeros(ROWS, SIZE).to(tl.float64)
+    total = zeros(ROWS, HEAD_DIM).to(tl.float64)
     for start in range(tl.load(line + 1), stop, ROWS):
-        keys = load_tile(k_view, batch, head, start + tl.arange(0, ROWS), stop, SIZE)
+        keys = load_tile(k_view, batch, head, start + tl.arange(0, ROWS), stop, HEAD_DIM)
         total += keys.to(tl.float32).to(tl.float64)
     chunk = tl.load(line) + tl.arange(0, 1)
-    sums, live = result_tile(sums, batch, head, chunk, chunks, heads, SIZE)
+    sums, live = result_tile(sums, batch, head, chunk, chunks, heads, HEAD_DIM)
     tl.store(sums, tl.sum(total, 0, keep_dims=True), live)
 
 
@@ -98,16 +100,16 @@ def _select_kernel(
     KEPT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
-    lanes = tl.num_programs(0) // tiles
-    tile, lane = find_work(table, tiles, lanes, group)
-    batch, head = lane // heads, lane % heads
+    batch_heads = tl.num_programs(0) // tiles
+    tile, batch_head = find_work(table, tiles, batch_heads, group)
+    batch, head = batch_head // heads, batch_head % heads
     rows = tile.row + tl.arange(0, ROWS)
     first, stop = load_spans(edges, rows)
-    q = load_tile(q_view, batch, head, rows, tokens, SIZE)
-    vectors = (head // group * (lanes // heads) + batch).to(tl.int64) * tokens + rows[:, None]
+    q = load_tile(q_view, batch, head, rows, tokens, HEAD_DIM)
+    vectors = (head // group * (batch_heads // heads) + batch).to(tl.int64) * tokens + rows[:, None]
     chosen += (vectors * group + head % group) * slots
 
     place = tl.arange(0, KEPT)[None, :]
@@ -122,7 +124,7 @@ def _select_kernel(
             scores = tl.zeros([ROWS, COLUMNS], tl.float32)
             for digit in tl.static_range(DIGITS - 1, -1, -1):
                 mean = head // group * DIGITS + digit
-                means = load_tile(means_view, batch, mean, chunk, tile.stop, SIZE)
+                means = load_tile(means_view, batch, mean, chunk, tile.stop, HEAD_DIM)
                 scores = dot(q, tl.trans(means), scores * (1 / BASE))
             allowed = (chunk[None, :] >= first) & (chunk[None, :] < stop)
             merits = tl.where(allowed, _merit(scores, chunk[None, :]), _NOTHING)

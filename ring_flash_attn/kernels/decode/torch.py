@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from ..interface import Scoring, wide
+from ..interface import Scoring, accum_dtype
 from ..merge import merge_rows
-from ..plain import exponentiate, product
+from ..torch import exponentiate, product
 from . import Result, Share
 
 _ELEMENTS = 2**22  # Of K in one step, which bounds the memory.
 
 
 def attend(q: Tensor, share: Share, scoring: Scoring, result: Result) -> None:
-    size, stop = share.v.shape[3], share.stop.reshape(len(q), -1)
+    head_dim, stop = share.v.shape[3], share.stop.reshape(len(q), -1)
     first = torch.zeros_like(stop) if share.first is None else share.first
     broken = ((stop < 0) | (stop > share.capacity)).any(1)
     start, end = 0, share.capacity
     if q.device.type == "cpu":  # Elsewhere, reading them would wait for the device.
         start, end = int(first.min()), min(end, int(stop.max()))
 
-    queries = q.transpose(1, 2).to(wide(q.dtype))
+    queries = q.transpose(1, 2).to(accum_dtype(q.dtype))
     lse = torch.full_like(queries[..., :1], -torch.inf)
-    out = queries.new_zeros((*queries.shape[:3], size))
+    out = queries.new_zeros((*queries.shape[:3], head_dim))
     step = max(128, _ELEMENTS // (len(q) * share.k.shape[2] * q.shape[3]))
     for at in range(start, end, step):
         rows = torch.arange(at, min(at + step, end), device=q.device)
@@ -34,24 +34,24 @@ def attend(q: Tensor, share: Share, scoring: Scoring, result: Result) -> None:
             if scoring.softcap:
                 scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
             scores.masked_fill_(~seen[:, None], -torch.inf)
-            weights, total, part_lse = exponentiate(scores)
-            out, lse = merge_rows(out, lse, product(weights, v) / total, part_lse)
+            weights, row_sum, part_lse = exponentiate(scores)
+            out, lse = merge_rows(out, lse, product(weights, v) / row_sum, part_lse)
     lse.masked_fill_(broken[:, None, None, None], torch.nan)
     out.masked_fill_(broken[:, None, None, None], torch.nan)
     _finish(out.transpose(1, 2), lse.transpose(1, 2), scoring.sinks, result)
 
 
-def combine(parts: Tensor, size: int, sinks: Tensor | None, result: Result) -> None:
-    out, lse = parts[0, ..., :size], parts[0, ..., size, None]
+def combine(parts: Tensor, head_dim: int, sinks: Tensor | None, result: Result) -> None:
+    out, lse = parts[0, ..., :head_dim], parts[0, ..., head_dim, None]
     for part in parts[1:]:
-        out, lse = merge_rows(out, lse, part[..., :size], part[..., size, None])
+        out, lse = merge_rows(out, lse, part[..., :head_dim], part[..., head_dim, None])
     _finish(out, lse, sinks, result)
 
 
 def _read(
     share: Share, rows: Tensor, used: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """K and V as [batch, heads, rows, size], and which sequences lack a page that they use."""
+    """K and V as [batch, heads, rows, head_dim], and which sequences lack a page that they use."""
     pages, page_size = share.k.shape[:2]
     if share.block_table is None:
         page = torch.arange(pages, device=rows.device)[:, None]
@@ -67,12 +67,12 @@ def _read(
 
 
 def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, result: Result) -> None:
-    """`out` and `lse` are [batch, queries, heads, size or 1]."""
+    """`out` and `lse` are [batch, queries, heads, head_dim or 1]."""
     if sinks is not None:
         out, lse = merge_rows(out, lse, out.new_zeros(()), sinks[:, None])
-    size = out.shape[3]
-    result.out[..., :size] = out
-    if result.out.shape[3] > size:
-        result.out[..., size] = lse[..., 0]
+    head_dim = out.shape[3]
+    result.out[..., :head_dim] = out
+    if result.out.shape[3] > head_dim:
+        result.out[..., head_dim] = lse[..., 0]
     elif result.lse is not None:
         result.lse.mT.copy_(lse[..., 0])

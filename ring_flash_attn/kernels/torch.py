@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..planning.spans import Block
 from . import dropout
-from .interface import Saved, Scoring, global_indices, wide
+from .interface import Saved, Scoring, accum_dtype, global_indices
 from .merge import merge_rows
 from .upload import tiling, work_table
 
@@ -45,15 +45,15 @@ def forward(
         queries = tiles.load(q, rows)
         for keys in columns:
             scores, _ = tiles.scores(queries, tiles.load(k, keys), rows, keys)
-            weights, total, part_lse = exponentiate(scores)
+            weights, row_sum, part_lse = exponentiate(scores)
             part = product(tiles.drop(weights, rows, keys), tiles.load(v, keys))
-            state = merge_rows(*state, part / total, part_lse)
+            state = merge_rows(*state, part / row_sum, part_lse)
         out[:, rows], lse[:, :, rows, None] = state[0].transpose(1, 2), state[1]
 
 
 def delta(out: Tensor, dout: Tensor) -> Tensor:
     batch, tokens, heads, _ = out.shape
-    result = out.new_empty((batch, heads, tokens), dtype=wide(out.dtype))
+    result = out.new_empty((batch, heads, tokens), dtype=accum_dtype(out.dtype))
     for start in range(0, tokens, KEYS):
         rows = slice(start, start + KEYS)
         result[:, :, rows] = (out[:, rows].to(result.dtype) * dout[:, rows]).sum(-1).transpose(1, 2)
@@ -96,7 +96,7 @@ class _Tiles:
     """Cuts a block into tiles and scores them. Tiles are [batch, heads, rows, columns]."""
 
     def __init__(self, q: Tensor, block: Block, scoring: Scoring) -> None:
-        self.scoring, self.dtype, self.tokens = scoring, wide(q.dtype), q.shape[1]
+        self.scoring, self.dtype, self.tokens = scoring, accum_dtype(q.dtype), q.shape[1]
         self.table = tiling(block.spans, QUERIES).table
         _, self.edges, _ = work_table(block.spans, QUERIES, q.device, skip_idle=False)
         self.slopes = scoring.row_slopes(block)
@@ -141,11 +141,11 @@ class _Tiles:
 
 def exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weights, which overwrite the scores; what each row is to be divided by; and its lse."""
-    top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, neginf=0.0)
-    weights = scores.sub_(top).exp_()
-    total = weights.sum(-1, keepdim=True)
-    # A row that sees anything has a total of 1 or more.
-    return weights, total.clamp(min=1.0), top + total.log()
+    row_max = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, neginf=0.0)
+    weights = scores.sub_(row_max).exp_()
+    row_sum = weights.sum(-1, keepdim=True)
+    # A row that sees anything has a sum of 1 or more.
+    return weights, row_sum.clamp(min=1.0), row_max + row_sum.log()
 
 
 def product(per_query: Tensor, per_key: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...device import INF, NO_MAX, merge
-from ...portable.tiles import dot, load_tile, result_tile, view
+from ...triton.tiles import dot, load_tile, result_tile, view
 from ..interface import Task
 from .work import COUNTS, configure, cut, grid, inside_piece, load_job, load_queries
 
@@ -43,8 +43,8 @@ def _forward_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
     lines += table.to(tl.int64) * capacity * 5
     for number in tl.range(
@@ -52,25 +52,25 @@ def _forward_kernel(
     ):
         job = load_job(lines, number, entries, batches)
         token, head = load_queries(queries, job, job.start, tokens, ROWS, GROUP)
-        q = load_tile(q_view, job.batch, head, token, tokens, SIZE)
+        q = load_tile(q_view, job.batch, head, token, tokens, HEAD_DIM)
         lse_at = lse_ptr + (job.batch * heads + head).to(tl.int64) * tokens + token
         old_lse = tl.load(lse_at, token < tokens, -INF)
 
         # The running softmax resumes from the results so far. Their loads then wait beside q's.
-        at, live = result_tile(out_ptr, job.batch, head[:, None], token, tokens, heads, V_SIZE)
-        top = tl.maximum(old_lse.to(tl.float32), NO_MAX)
-        total = tl.exp((old_lse - top).to(tl.float32))
-        acc = tl.load(at, live, 0.0) * total[:, None]
+        at, live = result_tile(out_ptr, job.batch, head[:, None], token, tokens, heads, V_HEAD_DIM)
+        row_max = tl.maximum(old_lse.to(tl.float32), NO_MAX)
+        row_sum = tl.exp((old_lse - row_max).to(tl.float32))
+        acc = tl.load(at, live, 0.0) * row_sum[:, None]
         for start in range(job.key_start, job.key_stop, COLUMNS):
             keys = start + tl.arange(0, COLUMNS)
-            k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, SIZE)
-            v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_SIZE)
+            k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, HEAD_DIM)
+            v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_HEAD_DIM)
             scores = inside_piece(dot(q, tl.trans(k)) * scale, job, start, COLUMNS)
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            decay, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
-            top, total = new_top, total * decay + tl.sum(weights, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            decay, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
             acc = dot(weights, v, acc * decay[:, None])
 
-        factor, _, lse = merge(top, total, tl.full([ROWS], -INF, old_lse.dtype))
+        factor, _, lse = merge(row_max, row_sum, tl.full([ROWS], -INF, old_lse.dtype))
         tl.store(at, acc * factor[:, None], live)
         tl.store(lse_at, lse, token < tokens)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ..kernels.interface import cast, out_dtype, wide
+from ..kernels.interface import accum_dtype, cast, out_dtype
 from ..planning.boundaries import to_host
 from . import run
 from .call import Call
@@ -81,7 +81,7 @@ def _(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse = run.result_shapes(call.q, call.v)
     seed = call.q.new_empty(1 if call.dropout_p else 0, dtype=torch.int64)
     dtype = out_dtype(call.q.dtype, call.dropout_p)
-    return call.q.new_empty(out, dtype=dtype), call.q.new_empty(lse, dtype=wide(dtype)), seed
+    return call.q.new_empty(out, dtype=dtype), call.q.new_empty(lse, dtype=accum_dtype(dtype)), seed
 
 
 @torch.library.custom_op(

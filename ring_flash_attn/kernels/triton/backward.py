@@ -22,12 +22,12 @@ _COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners"]
 
 
 def delta(out: Tensor, dout: Tensor) -> Tensor:
-    batch, queries, heads, size = out.shape
+    batch, queries, heads, head_dim = out.shape
     result = out.new_empty((batch, heads, queries), dtype=torch.float32)
     if result.numel():
         tiles = triton.cdiv(queries, _DELTA_ROWS)
         _delta_kernel[(tiles * batch * heads,)](
-            view(out), view(dout), result, tiles, queries, heads, _DELTA_ROWS, size
+            view(out), view(dout), result, tiles, queries, heads, _DELTA_ROWS, head_dim
         )
     return result
 
@@ -67,12 +67,19 @@ def backward(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def _delta_kernel(
-    out_view, dout_view, result, tiles, query_count, heads, ROWS: tl.constexpr, SIZE: tl.constexpr
+    out_view,
+    dout_view,
+    result,
+    tiles,
+    query_count,
+    heads,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ):
     head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
     batch, rows = rest // tiles, rest % tiles * ROWS + tl.arange(0, ROWS)
-    out = load_tile(out_view, batch, head, rows, query_count, SIZE).to(tl.float32)
-    dout = load_tile(dout_view, batch, head, rows, query_count, SIZE).to(tl.float32)
+    out = load_tile(out_view, batch, head, rows, query_count, HEAD_DIM).to(tl.float32)
+    dout = load_tile(dout_view, batch, head, rows, query_count, HEAD_DIM).to(tl.float32)
     result += (batch * heads + head).to(tl.int64) * query_count
     tl.store(result + rows, tl.sum(out * dout, 1), rows < query_count)
 
@@ -103,31 +110,31 @@ def _dq_kernel(
     group,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
-    tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, group)
-    batch, head = lane // heads, lane % heads
+    tile, batch_head = find_work(table, tiles, tl.num_programs(0) // tiles, group)
+    batch, head = batch_head // heads, batch_head % heads
     rows = tile.row + tl.arange(0, ROWS)
     first, stop = load_spans(edges, rows)
-    q = load_tile(q_view, batch, head, rows, query_count, SIZE)
-    dout = load_tile(dout_view, batch, head, rows, query_count, V_SIZE)
+    q = load_tile(q_view, batch, head, rows, query_count, HEAD_DIM)
+    dout = load_tile(dout_view, batch, head, rows, query_count, V_HEAD_DIM)
     own = Place(batch, head, heads, rows[:, None], query_count, tile.start, key_count)
     lse, delta = _row_statistics(lse_ptr, delta_ptr, own)
 
-    dq = zeros(ROWS, SIZE)
+    dq = zeros(ROWS, HEAD_DIM)
     for start in range(tile.start, tile.stop, COLUMNS):
         keys = start + tl.arange(0, COLUMNS)
         at = Place(batch, head, heads, rows[:, None], query_count, keys[None, :], key_count)
-        k = load_tile(k_view, batch, head // group, keys, tile.stop, SIZE)
-        v = load_tile(v_view, batch, head // group, keys, tile.stop, V_SIZE)
+        k = load_tile(k_view, batch, head // group, keys, tile.stop, HEAD_DIM)
+        v = load_tile(v_view, batch, head // group, keys, tile.stop, V_HEAD_DIM)
         scores, slope = scores_of(dot(q, tl.trans(k)), f, at)
         weights = tl.exp(masked(scores, tile, start, COLUMNS, at.keys, first, stop) - lse)
         dweights = boosted(dropped(dot(dout, tl.trans(v)), f, at), f)
         dscores = weights * (dweights - delta) * slope
         dq = dot(dscores, k, dq)
 
-    dq_ptr, live = result_tile(dq_ptr, batch, head, rows, query_count, heads, SIZE)
+    dq_ptr, live = result_tile(dq_ptr, batch, head, rows, query_count, heads, HEAD_DIM)
     tl.store(dq_ptr, tl.load(dq_ptr, live) + dq, live)
 
 
@@ -152,27 +159,27 @@ def _dkdv_kernel(
     owners,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
     """Works on transposed tiles: its rows are keys, and its columns queries.
 
     A result that is None is compiled out, with the products that only it needs.
     """
-    tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, 8)
-    batch, owner, share = lane // owners, lane % owners, heads // owners
+    tile, batch_head = find_work(table, tiles, tl.num_programs(0) // tiles, 8)
+    batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
     rows = tile.row + tl.arange(0, ROWS)
     first, stop = load_spans(edges, rows)
-    k = load_tile(k_view, batch, owner * share // group, rows, key_count, SIZE)
-    v = load_tile(v_view, batch, owner * share // group, rows, key_count, V_SIZE)
+    k = load_tile(k_view, batch, owner * share // group, rows, key_count, HEAD_DIM)
+    v = load_tile(v_view, batch, owner * share // group, rows, key_count, V_HEAD_DIM)
 
-    dk, dv = zeros(ROWS, SIZE), zeros(ROWS, V_SIZE)
+    dk, dv = zeros(ROWS, HEAD_DIM), zeros(ROWS, V_HEAD_DIM)
     for head in range(owner * share, (owner + 1) * share):
         for start in range(tile.start, tile.stop, COLUMNS):
             queries = start + tl.arange(0, COLUMNS)
             at = Place(batch, head, heads, queries[None, :], query_count, rows[:, None], key_count)
-            q = load_tile(q_view, batch, at.head, queries, tile.stop, SIZE)
-            dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_SIZE)
+            q = load_tile(q_view, batch, at.head, queries, tile.stop, HEAD_DIM)
+            dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_HEAD_DIM)
             lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
             scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
             weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
@@ -182,8 +189,8 @@ def _dkdv_kernel(
             dk = dot(dscores, q, dk)
 
     if dk_ptr is not None:
-        dk_tile, dk_live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, SIZE)
+        dk_tile, dk_live = result_tile(dk_ptr, batch, owner, rows, key_count, owners, HEAD_DIM)
         tl.store(dk_tile, dk * f.scale, dk_live)
     if dv_ptr is not None:
-        dv_tile, dv_live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_SIZE)
+        dv_tile, dv_live = result_tile(dv_ptr, batch, owner, rows, key_count, owners, V_HEAD_DIM)
         tl.store(dv_tile, boosted(dv, f), dv_live)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import wide
+from ..kernels.interface import accum_dtype
 from ..kernels.upload import capturing
 from ..planning.cache import Cache
 from ..planning.layout import Layout, check_length
@@ -73,7 +73,9 @@ class _Gather(torch.autograd.Function):
         layout, ranks, check, order, padded, tokens = ctx.state
         fields: Fields = {"the call": "gather's backward", "layout": layout}
         agreed(ranks, check and not capturing(grad.device), lambda: (None, fields))
-        whole = grad.new_zeros((ranks.size * padded, *grad.shape[1:]), dtype=wide(grad.dtype))
+        whole = grad.new_zeros(
+            (ranks.size * padded, *grad.shape[1:]), dtype=accum_dtype(grad.dtype)
+        )
         rows.put(whole, order, grad.to(whole.dtype), dim=0)
         part = whole.new_empty((padded, *grad.shape[1:]))
         ranks.reduce_scatter(part, whole).wait()

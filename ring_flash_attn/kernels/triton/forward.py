@@ -65,40 +65,40 @@ def _forward_kernel(
     CARRY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
-    tile, lane = find_work(table, tiles, tl.num_programs(0) // tiles, group)
-    batch, head = lane // heads, lane % heads
+    tile, batch_head = find_work(table, tiles, tl.num_programs(0) // tiles, group)
+    batch, head = batch_head // heads, batch_head % heads
     rows = tile.row + tl.arange(0, ROWS)
     first, stop = load_spans(edges, rows)
-    q = load_tile(q_view, batch, head, rows, query_count, SIZE)
+    q = load_tile(q_view, batch, head, rows, query_count, HEAD_DIM)
 
-    top = tl.full([ROWS], NO_MAX, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    acc = zeros(ROWS, V_SIZE)
+    row_max = tl.full([ROWS], NO_MAX, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    acc = zeros(ROWS, V_HEAD_DIM)
     for start in range(tile.start, tile.stop, COLUMNS):
         keys = start + tl.arange(0, COLUMNS)
         at = Place(batch, head, heads, rows[:, None], query_count, keys[None, :], key_count)
-        k = load_tile(k_view, batch, head // group, keys, tile.stop, SIZE)
-        v = load_tile(v_view, batch, head // group, keys, tile.stop, V_SIZE)
+        k = load_tile(k_view, batch, head // group, keys, tile.stop, HEAD_DIM)
+        v = load_tile(v_view, batch, head // group, keys, tile.stop, V_HEAD_DIM)
         scores, _ = scores_of(dot(q, tl.trans(k)), f, at)
         scores = masked(scores, tile, start, COLUMNS, at.keys, first, stop)
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        decay, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        decay, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
         acc = dot(dropped(weights, f, at), v, acc * decay[:, None])
 
-    lse_ptr += lane.to(tl.int64) * query_count + rows
+    lse_ptr += batch_head.to(tl.int64) * query_count + rows
     old_lse = tl.full([ROWS], -INF, tl.float32)
     if CARRY:
         old_lse = tl.load(lse_ptr, rows < query_count, -INF)
     elif sinks is not None:
         old_lse = tl.maximum(old_lse, tl.load(sinks + head))
-    new_factor, old_factor, lse = merge(top, total, old_lse)
+    new_factor, old_factor, lse = merge(row_max, row_sum, old_lse)
 
-    out_ptr, live = result_tile(out_ptr, batch, head, rows, query_count, heads, V_SIZE)
+    out_ptr, live = result_tile(out_ptr, batch, head, rows, query_count, heads, V_HEAD_DIM)
     acc *= boosted(new_factor, f)[:, None]
     if CARRY:
         acc += tl.load(out_ptr, live) * old_factor[:, None]

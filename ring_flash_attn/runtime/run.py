@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, cast, out_dtype, wide
+from ..comm import allgather, ring, ulysses
+from ..comm.agreement import Fields, agreed
+from ..comm.transport import Ranks
+from ..kernels.interface import Kernels, Saved, accum_dtype, cast, out_dtype
 from ..kernels.upload import capturing
-from ..parallel import allgather, ring, ulysses
-from ..parallel.agreement import Fields, agreed
-from ..parallel.transport import Ranks
 from ..planning.plans import GatherPlan, Plan, RingPlan, UlyssesPlan
 from .call import Call
 from .examine import Shard, check_like, examine
@@ -44,7 +44,7 @@ def backward(
         q, k, v = map(job.tokens, call[:3])
         out = job.tokens(cast(out, out_dtype(q.dtype, call.dropout_p)))
         dout = job.tokens(cast(dout, q.dtype))
-        lse = cast(job.per_row(lse), wide(q.dtype)).contiguous()
+        lse = cast(job.per_row(lse), accum_dtype(q.dtype)).contiguous()
         delta = job.kernels.backend.delta(out, dout)
         if dlse is not None:
             delta -= job.per_row(dlse)

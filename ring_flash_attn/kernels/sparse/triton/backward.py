@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interface import Saved
-from ...portable.tiles import dot, load_tile, result_tile, view, zeros
+from ...triton.tiles import dot, load_tile, result_tile, view, zeros
 from ..interface import Task
 from .work import COUNTS, configure, cut, grid, inside_piece, load_job, load_queries
 
@@ -64,8 +64,8 @@ def _dq_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
     lines += table.to(tl.int64) * capacity * 5
     for number in tl.range(
@@ -73,20 +73,20 @@ def _dq_kernel(
     ):
         job = load_job(lines, number, entries, batches)
         token, head = load_queries(queries, job, job.start, tokens, ROWS, GROUP)
-        q = load_tile(q_view, job.batch, head, token, tokens, SIZE)
-        dout = load_tile(dout_view, job.batch, head, token, tokens, V_SIZE)
+        q = load_tile(q_view, job.batch, head, token, tokens, HEAD_DIM)
+        dout = load_tile(dout_view, job.batch, head, token, tokens, V_HEAD_DIM)
         row = (job.batch * heads + head).to(tl.int64) * tokens + token
         lse, delta = _pair(lse_ptr, delta_ptr, row, token < tokens)
-        entry = job.lane_start + job.start + tl.arange(0, ROWS)
+        entry = job.base + job.start + tl.arange(0, ROWS)
         tl.store(listed_lse + entry, lse, token < tokens)
         tl.store(listed_delta + entry, delta, token < tokens)
 
-        at, live = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, SIZE)
+        at, live = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, HEAD_DIM)
         dq = tl.load(at, live, 0.0)
         for start in range(job.key_start, job.key_stop, COLUMNS):
             keys = start + tl.arange(0, COLUMNS)
-            k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, SIZE)
-            v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_SIZE)
+            k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, HEAD_DIM)
+            v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_HEAD_DIM)
             scores = inside_piece(dot(q, tl.trans(k)) * scale, job, start, COLUMNS)
             weights = tl.exp(scores - lse[:, None])
             dq = dot(weights * (dot(dout, tl.trans(v)) - delta[:, None]), k, dq)
@@ -116,8 +116,8 @@ def _dkdv_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
 ):
     """Works on transposed tiles. Neighbouring programs share a job, and so its queries in L2."""
     for number in tl.range(
@@ -126,24 +126,24 @@ def _dkdv_kernel(
         job = load_job(lines, number // key_tiles, entries, batches)
         first = job.key_start + number % key_tiles * ROWS
         keys = first + tl.arange(0, ROWS)
-        k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, SIZE)
-        v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_SIZE)
+        k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, HEAD_DIM)
+        v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_HEAD_DIM)
 
-        dk, dv = zeros(ROWS, SIZE), zeros(ROWS, V_SIZE)
+        dk, dv = zeros(ROWS, HEAD_DIM), zeros(ROWS, V_HEAD_DIM)
         for start in range(job.start, tl.where(first < job.key_stop, job.stop, 0), COLUMNS):
             token, head = load_queries(queries, job, start, tokens, COLUMNS, GROUP)
-            q = load_tile(q_view, job.batch, head, token, tokens, SIZE)
-            dout = load_tile(dout_view, job.batch, head, token, tokens, V_SIZE)
+            q = load_tile(q_view, job.batch, head, token, tokens, HEAD_DIM)
+            dout = load_tile(dout_view, job.batch, head, token, tokens, V_HEAD_DIM)
             entry = start + tl.arange(0, COLUMNS)
-            lse, delta = _pair(listed_lse, listed_delta, job.lane_start + entry, entry < job.stop)
+            lse, delta = _pair(listed_lse, listed_delta, job.base + entry, entry < job.stop)
             # No mask: queries past the end are zeros, and keys past the end are not stored.
             weights = tl.exp(dot(k, tl.trans(q)) * scale - lse[None, :])
             dscores = weights * (dot(v, tl.trans(dout)) - delta[None, :])
             dv = dot(weights, dout, dv)
             dk = dot(dscores, q, dk)
 
-        _add_rows(dk_ptr, dk * scale, job, keys, key_count, heads // GROUP, SIZE)
-        _add_rows(dv_ptr, dv, job, keys, key_count, heads // GROUP, V_SIZE)
+        _add_rows(dk_ptr, dk * scale, job, keys, key_count, heads // GROUP, HEAD_DIM)
+        _add_rows(dv_ptr, dv, job, keys, key_count, heads // GROUP, V_HEAD_DIM)
 
 
 @triton.jit
@@ -152,6 +152,6 @@ def _pair(lse_ptr, delta_ptr, at, live):
 
 
 @triton.jit
-def _add_rows(pointer, tile, job, keys, key_count, kv_heads, SIZE: tl.constexpr):
-    at, live = result_tile(pointer, job.batch, job.kv_head, keys, key_count, kv_heads, SIZE)
+def _add_rows(pointer, tile, job, keys, key_count, kv_heads, HEAD_DIM: tl.constexpr):
+    at, live = result_tile(pointer, job.batch, job.kv_head, keys, key_count, kv_heads, HEAD_DIM)
     tl.atomic_add(at, tile, live & (keys < job.key_stop)[:, None], sem="relaxed")

@@ -89,8 +89,10 @@ def load_spans(edges, rows):
 @triton.jit
 def per_query(pointer, at, other):
     """From a tensor that is laid out like `lse`."""
-    lane = (at.batch * at.heads + at.head).to(tl.int64)
-    return tl.load(pointer + lane * at.query_count + at.queries, at.queries < at.query_count, other)
+    batch_head = (at.batch * at.heads + at.head).to(tl.int64)
+    return tl.load(
+        pointer + batch_head * at.query_count + at.queries, at.queries < at.query_count, other
+    )
 
 
 @triton.jit

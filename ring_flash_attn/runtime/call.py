@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..comm.transport import group_name, unusable
 from ..kernels.backends import NAMES as BACKENDS
-from ..parallel.transport import group_name, unusable
 from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, WINDOW_REMEDY, is_integer, is_window
 

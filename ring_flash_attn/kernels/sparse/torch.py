@@ -11,7 +11,7 @@ from ...planning.chunks import Pieces
 from ...planning.spans import Spans
 from ..interface import Saved
 from ..merge import merge_rows
-from ..plain import KEYS, QUERIES, matmul
+from ..torch import KEYS, QUERIES, matmul
 from ..upload import tiling, work_table
 from .interface import Task
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.agreement import Fields, hosts
+from ..comm.gather import check_world
+from ..comm.transport import Ranks
 from ..kernels import backends
-from ..kernels.interface import Kernels, Scoring, wide
-from ..parallel.agreement import Fields, hosts
-from ..parallel.gather import check_world
-from ..parallel.transport import Ranks
+from ..kernels.interface import Kernels, Scoring, accum_dtype
 from ..planning import plans, strategies
 from ..planning.layout import Layout, decode
 from ..planning.limits import MAX_HEAD_SIZE
@@ -47,8 +47,8 @@ def _read_layout(call: Call, ranks: Ranks) -> Shard:
     if call.q.shape[-3] != shard.rows:
         raise ValueError(
             f"q has {call.q.shape[-3]} tokens (shape {tuple(call.q.shape)}), but the layout gives "
-            f"rank {ranks.rank} {shard.rows}; pass [tokens, heads, size] or "
-            "[batch, tokens, heads, size], cut with layout.shard"
+            f"rank {ranks.rank} {shard.rows}; pass [tokens, heads, head_dim] or "
+            "[batch, tokens, heads, head_dim], cut with layout.shard"
         )
     return shard
 
@@ -111,7 +111,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     if q.dim() not in (3, 4):
         raise ValueError(
             f"q has shape {tuple(q.shape)}; "
-            "pass [tokens, heads, size] or [batch, tokens, heads, size]"
+            "pass [tokens, heads, head_dim] or [batch, tokens, heads, head_dim]"
         )
     check_types(q=q, k=k, v=v)
     for name, x in (("k", k), ("v", v)):
@@ -163,7 +163,7 @@ def _sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
     if sinks is None:
         return None
     check_like("sinks", sinks, (q.shape[-2],), q.device)
-    return sinks.to(wide(q.dtype)).contiguous()
+    return sinks.to(accum_dtype(q.dtype)).contiguous()
 
 
 def _slopes(slopes: Tensor | None, q: Tensor, documents: int) -> Tensor | None:
@@ -180,4 +180,4 @@ def _slopes(slopes: Tensor | None, q: Tensor, documents: int) -> Tensor | None:
     check_like("alibi_slopes", slopes, tuple(slopes.shape), q.device)
     if slopes.shape == (batch, heads):
         slopes = slopes[:, None]
-    return slopes.to(wide(q.dtype)).expand(batch, documents, heads)
+    return slopes.to(accum_dtype(q.dtype)).expand(batch, documents, heads)

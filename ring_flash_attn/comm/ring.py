@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, cast, out_dtype, wide
+from ..kernels.interface import Kernels, Saved, accum_dtype, cast, out_dtype
 from ..planning.plans import RingPlan, Step
 from . import rows
 from .profiling import profiled
@@ -31,14 +31,16 @@ def forward(
     merges = any(step.block and step.block.spans.pairs for step in plan.steps)
     dtype = out_dtype(q.dtype, kernels.scoring.dropout_p)
     # Both are kept wider than their results, or each step would add a rounding.
-    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=wide(dtype) if merges else dtype)
-    lse = q.new_empty((batch, heads, tokens), dtype=torch.float64 if merges else wide(q.dtype))
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=accum_dtype(dtype) if merges else dtype)
+    lse = q.new_empty(
+        (batch, heads, tokens), dtype=torch.float64 if merges else accum_dtype(q.dtype)
+    )
 
     if plan.steps:
         _visit(q, k, v, plan, ranks, kernels, out, lse)
     else:
         kernels.forward(q, k, v, plan.own, out, lse, carry=False)
-    return cast(out, dtype), cast(lse, wide(q.dtype))
+    return cast(out, dtype), cast(lse, accum_dtype(q.dtype))
 
 
 def _visit(
@@ -70,7 +72,7 @@ def backward(
     key_grads: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Without `key_grads` no gradients travel, and dk and dv are incomplete."""
-    dq = saved.q.new_zeros(saved.q.shape, dtype=wide(k.dtype))
+    dq = saved.q.new_zeros(saved.q.shape, dtype=accum_dtype(k.dtype))
     if plan.steps:
         dk, dv = _circulate(saved, k, v, plan, ranks, kernels, key_grads, dq)
         dk, dv = dk.to(k.dtype, copy=True), dv.to(v.dtype, copy=True)

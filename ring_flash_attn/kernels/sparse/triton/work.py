@@ -10,8 +10,8 @@ from torch import Tensor
 from ....planning.chunks import Pieces
 from ...device import INF
 from ...launch import card
-from ...portable import tiles
-from ...portable.tiles import Config
+from ...triton import tiles
+from ...triton.tiles import Config
 from ...upload import upload
 from ..interface import Task
 
@@ -45,7 +45,7 @@ def piece_table(pieces: Pieces, device: torch.device) -> Tensor:
 class Work(NamedTuple):
     """Tables of jobs, as a kernel argument."""
 
-    lines: Any  # [tables, capacity, 5]: a lane, and the last four fields of `Job`.
+    lines: Any  # [tables, capacity, 5]: a `batch_head`, and the last four fields of `Job`.
     counts: Any  # [tables]: the lines in use.
     queries: Any  # `Readers.queries`.
 
@@ -57,15 +57,15 @@ def cut(task: Task, length: int, by_slot: bool) -> Work:
     """
     pieces, readers = task[:2]
     kv_heads, batch, entries = readers.queries.shape
-    lanes, tables = kv_heads * batch, readers.slots if by_slot else 1
-    capacity = lanes * (entries // tables // length + len(pieces))
+    batch_heads, tables = kv_heads * batch, readers.slots if by_slot else 1
+    capacity = batch_heads * (entries // tables // length + len(pieces))
     lines, counts = readers.starts.new_empty(tables, capacity, 5), readers.starts.new_zeros(tables)
-    _cut_kernel[(tables * triton.cdiv(lanes * len(pieces), _LISTS_AT_ONCE),)](
+    _cut_kernel[(tables * triton.cdiv(batch_heads * len(pieces), _LISTS_AT_ONCE),)](
         readers.starts,
         piece_table(pieces, lines.device),
         lines,
         counts,
-        lanes,
+        batch_heads,
         len(pieces),
         readers.starts.shape[2],
         readers.slots,
@@ -84,7 +84,7 @@ def grid(work: Work, programs_per_job: int = 1) -> tuple[int]:
 
 
 @triton.jit(
-    do_not_specialize=["lanes", "pieces", "width", "slots", "tables", "capacity", "length"],
+    do_not_specialize=["batch_heads", "pieces", "width", "slots", "tables", "capacity", "length"],
     do_not_specialize_on_alignment=["starts"],
 )
 def _cut_kernel(
@@ -92,7 +92,7 @@ def _cut_kernel(
     piece_table,
     lines,
     counts,
-    lanes,
+    batch_heads,
     pieces,
     width,
     slots,
@@ -103,18 +103,18 @@ def _cut_kernel(
 ):
     table = tl.program_id(0) % tables
     lists = tl.program_id(0) // tables * LISTS + tl.arange(0, LISTS)
-    lane, piece = lists // pieces, piece_table + lists % pieces * 3
+    batch_head, piece = lists // pieces, piece_table + lists % pieces * 3
     key_start, key_stop = tl.load(piece + 1), tl.load(piece + 2)
-    starts += lane.to(tl.int64) * width + tl.load(piece) * slots + table
-    start = tl.load(starts, lane < lanes, 0)
-    stop = tl.load(starts + slots // tables, lane < lanes, 0)
+    starts += batch_head.to(tl.int64) * width + tl.load(piece) * slots + table
+    start = tl.load(starts, batch_head < batch_heads, 0)
+    stop = tl.load(starts + slots // tables, batch_head < batch_heads, 0)
 
     # The order of the lines varies from run to run, and no result depends on it.
     jobs = tl.cdiv(stop - start, length)
     first = tl.atomic_add(counts + table, tl.sum(jobs, 0)) + tl.cumsum(jobs, 0) - jobs
     lines += (table.to(tl.int64) * capacity + first) * 5
     for job in range(tl.max(jobs, 0)):
-        tl.store(lines, lane, job < jobs)
+        tl.store(lines, batch_head, job < jobs)
         tl.store(lines + 1, start, job < jobs)
         tl.store(lines + 2, tl.minimum(start + length, stop), job < jobs)
         tl.store(lines + 3, key_start, job < jobs)
@@ -123,11 +123,11 @@ def _cut_kernel(
 
 
 class Job(NamedTuple):
-    """The entries [start, stop) of a lane's lists all chose the keys [key_start, key_stop)."""
+    """The entries [start, stop) of a head's lists all chose the keys [key_start, key_stop)."""
 
     batch: Any
     kv_head: Any
-    lane_start: Any  # Where the lane's entries begin among all lanes'.
+    base: Any  # Where the head's entries begin among all heads'.
     start: Any
     stop: Any
     key_start: Any
@@ -137,11 +137,11 @@ class Job(NamedTuple):
 @triton.jit
 def load_job(lines, number, entries, batches):
     line = lines + tl.cast(number, tl.int64) * 5
-    lane = tl.load(line)
+    batch_head = tl.load(line)
     return Job(
-        lane % batches,
-        lane // batches,
-        lane.to(tl.int64) * entries,
+        batch_head % batches,
+        batch_head // batches,
+        batch_head.to(tl.int64) * entries,
         tl.load(line + 1),
         tl.load(line + 2),
         tl.load(line + 3),
@@ -153,7 +153,7 @@ def load_job(lines, number, entries, batches):
 def load_queries(queries, job, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
     """The token and the head of COUNT entries. Past the job's end, the token is `tokens`."""
     entry = start + tl.arange(0, COUNT)
-    query = tl.load(queries + job.lane_start + entry, entry < job.stop, 0).to(tl.uint32)
+    query = tl.load(queries + job.base + entry, entry < job.stop, 0).to(tl.uint32)
     token = tl.where(entry < job.stop, (query // GROUP).to(tl.int32), tokens)
     return token, job.kv_head * GROUP + (query % GROUP).to(tl.int32)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels, Saved, out_dtype, wide
+from ..kernels.interface import Kernels, Saved, accum_dtype, out_dtype
 from ..planning.plans import GatherPlan
 from . import rows
 from .profiling import profiled
@@ -18,7 +18,7 @@ def forward(
     batch, tokens, heads, _ = q.shape
     dtype = out_dtype(q.dtype, kernels.scoring.dropout_p)
     out = q.new_empty((batch, tokens, heads, v.shape[3]), dtype=dtype)
-    lse = q.new_empty((batch, heads, tokens), dtype=wide(q.dtype))
+    lse = q.new_empty((batch, heads, tokens), dtype=accum_dtype(q.dtype))
     for some, _, keys, values in _gathered(heads, k, v, plan, ranks):
         part, part_lse = (x.new_empty(x.shape) for x in (out[:, :, some], lse[:, some]))
         mine = q[:, :, some]
@@ -37,7 +37,7 @@ def backward(
     key_grads: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_empty(x.shape) for x in (saved.q, k, v))
-    (batch, tokens, kv_heads, size), dtype = k.shape, wide(k.dtype)
+    (batch, tokens, kv_heads, size), dtype = k.shape, accum_dtype(k.dtype)
     # Head-major, so that each group of heads is one contiguous target for its reduction.
     sums = k.new_empty((kv_heads, plan.padded, batch, size + v.shape[3]), dtype=dtype)
     transfers = Transfers()
