@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import plots
-import timing
+from common import plots, timing
 from ring_flash_attn import Layout, attention, gather, reference
 from ring_flash_attn.cli.launch import process_group
 from ring_flash_attn.comm.transport import Message, Ranks

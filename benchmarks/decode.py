@@ -23,9 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import checks
-import plots
-import timing
+from common import checks, plots, timing
 from ring_flash_attn import decode_attention
 from ring_flash_attn.kernels.decode import Result, Share
 from ring_flash_attn.kernels.decode import triton as portable

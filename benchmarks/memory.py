@@ -1,8 +1,10 @@
 """Memory against its targets: linear in a rank's share, and flat over many packs. Needs a GPU.
 
     python benchmarks/memory.py [--only growth|packs]
+    torchrun --nproc-per-node 3 benchmarks/memory.py --only reserved
 
-One rank of eight is replayed, forward plus backward, in bf16.
+Forward plus backward, in bf16. The first command replays one rank of eight. The second runs on real
+NCCL ranks, and shows what the allocator reserves when the host runs ahead.
 """
 
 import argparse
@@ -16,20 +18,25 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-import checks
-import fake_ring
-import plots
-import timing
+from common import checks, plots, timing
+from common.links import Links
+from common.transport import Replay
+from common.workloads import HEADS, KV_HEADS, SIZE, TOKENS, WORLD, inputs, lognormal_pack
 from ring_flash_attn import Layout, attention
-from workloads import HEADS, KV_HEADS, SIZE, TOKENS, WORLD, inputs, lognormal_pack
+from ring_flash_attn.cli.launch import process_group
+from ring_flash_attn.planning.spec import STRATEGIES
 
 Results = dict[str, dict[str, dict[int, float]]]
 
 RANK = 3
+REPLAY = Replay(RANK, WORLD, Links())
 LENGTHS = 2**16, 2**18, 2**20
 LINEAR = 1.05  # The most that bytes per token may rise over those at the first length.
+
+IN_A_ROW, RESERVED = 32, 1.3  # So many calls may reserve so many times what they allocate.
 
 PACK_TOKENS, WARM_UP, PERIODS = 2**15, 100, 5
 ROUTES = ("balanced", "direct"), ("zigzag", "ring")
@@ -38,10 +45,12 @@ ROUTES = ("balanced", "direct"), ("zigzag", "ring")
 FLAT = {"host": 16, "GPU allocated": 4, "GPU reserved": 64}
 
 
-def step(layout: Layout, strategy: str, qkv: Sequence[Tensor], dout: Tensor) -> Any:
+def step(
+    layout: Layout, strategy: str, qkv: Sequence[Tensor], dout: Tensor, group: Any = REPLAY
+) -> Any:
     q, k, v = (x.requires_grad_() for x in qkv)
     return torch.autograd.grad(
-        attention(q, k, v, layout, causal=True, strategy=strategy), qkv, dout
+        attention(q, k, v, layout, causal=True, strategy=strategy, group=group), qkv, dout
     )
 
 
@@ -49,7 +58,7 @@ def growth(results: Results) -> bool:
     def run(tokens: int) -> None:
         step(Layout.zigzag(tokens, WORLD), "ring", *inputs(tokens // WORLD))
 
-    run(LENGTHS[0])  # Compiles, and makes the fake ring's pools.
+    run(LENGTHS[0])  # Compiles, and makes the links' pool.
     print(f"\nOne document, zigzag, ring, {HEADS}/{KV_HEADS} heads of {SIZE}.")
     print("The peak counts q, k, v, the result and all gradients.")
     print("   tokens  on this rank  peak MiB  KiB/token  seconds")
@@ -101,9 +110,35 @@ def packs(calls: int, results: Results) -> bool:
     return bool((rises <= list(FLAT.values())).all())
 
 
+def reserved(results: Results) -> bool:
+    world, first = dist.get_world_size(), dist.get_rank() == 0
+    layout, given, passed = Layout.zigzag(world * TOKENS, world), inputs(TOKENS), True
+    if first:
+        print(
+            f"{IN_A_ROW} calls in a row on {world} NCCL ranks of {TOKENS:,} tokens, inputs included."
+        )
+        print("strategy   allocated MiB  reserved MiB")
+    for strategy in STRATEGIES:
+        step(layout, strategy, *given, None)  # Compiles and connects.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(IN_A_ROW):
+            step(layout, strategy, *given, None)
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        allocated, held = (timing.largest(x / 2**20, dist.group.WORLD) for x in peaks)
+        results.setdefault("MiB reserved over allocated", {})[strategy] = {world: held / allocated}
+        passed &= held <= RESERVED * allocated
+        if first:
+            print(
+                f"{strategy:10}{allocated:14,.0f}{held:14,.0f}{held / allocated:7.2f}x", flush=True
+            )
+    return passed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("--only", choices=["growth", "packs"])
+    parser.add_argument("--only", choices=["growth", "packs", "reserved"])
     parser.add_argument("--calls", type=int, default=1000, help="calls with a new pack each")
     timing.add_outputs(parser)
     args = parser.parse_args()
@@ -112,18 +147,23 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
+    results: Results = {}
+    if args.only == "reserved":
+        with process_group():
+            passed = reserved(results)
+            timing.save(args.json if dist.get_rank() == 0 else None, results)
+        return 0 if passed else 1
+
     whole, shape = Layout.zigzag(TOKENS // 8, 1), (HEADS, KV_HEADS, SIZE)
     checks.causal_shard(
         "attention",
-        lambda x: step(whole, "ring", x[:3], x[3]),
+        lambda x: step(whole, "ring", x[:3], x[3], None),
         whole,
         0,
         shape,
         torch.device("cuda"),
     )
-    fake_ring.become(RANK, WORLD)
     print(note := f"Rank {RANK} of {WORLD}, replayed.", timing.describe_machine())
-    results: Results = {}
     passed = args.only == "packs" or growth(results)
     passed &= args.only == "growth" or packs(args.calls, results)
     timing.save(args.json, results, note=note)

@@ -9,16 +9,14 @@ card. The replayed rank has its transfers imitated, and says nothing about a net
 import argparse
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-import fake_ring
-import plots
-import timing
+from common import plots, timing
+from common.links import Links
+from common.transport import Replay
 from ring_flash_attn import Layout, attention, moba_attention, reference_moba
 from ring_flash_attn.moba.api import STRATEGIES
 
@@ -107,17 +105,13 @@ def on_one_gpu(shape: Shape, with_dense: bool, rounds: int) -> Record:
 def replayed(shape: Shape, strategy: str, ranks: list[int]) -> Record:
     """The slowest of `ranks`, in a zigzag layout."""
     layout, tokens, records = Layout.zigzag(shape.tokens, WORLD), shape.tokens // WORLD, []
-    (step,) = steps(shape.draw(tokens, "cuda"), shape.bind(layout, strategy=strategy))
-
-    def everyones_sums(sums: Tensor, **_: object) -> None:
-        sums.normal_(std=shape.chunk_size**0.5)
-
+    qkv = shape.draw(tokens, "cuda")
     for rank in ranks:
         timing.progress(f"replaying rank {rank}")
-        fake_ring.become(rank, WORLD)
-        with mock.patch.object(dist, "all_reduce", everyones_sums):
-            mib, ms = timing.extra_mebibytes(step), timing.milliseconds(step, 0.1, 0.15)
-        dist.destroy_process_group()
+        (step,) = steps(
+            qkv, shape.bind(layout, strategy=strategy, group=Replay(rank, WORLD, Links()))
+        )
+        mib, ms = timing.extra_mebibytes(step), timing.milliseconds(step, 0.1, 0.15)
         records.append({"rank": rank, "ms": ms, "mib": mib, "tokens_per_second": tokens / ms * 1e3})
     return max(records, key=lambda record: record["ms"])
 

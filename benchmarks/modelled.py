@@ -9,14 +9,14 @@ import argparse
 from collections.abc import Callable
 from itertools import accumulate
 
-import plots
-import timing
-from ring_flash_attn import Layout
 from ring_flash_attn.planning.costs import Model
 from ring_flash_attn.planning.needs import Demand
+
+from common import plots, timing
+from common.workloads import HEADS, KV_HEADS, SIZE, TOKENS, lognormal_pack
+from ring_flash_attn import Layout
 from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.strategies import Rates, Shape, choose
-from workloads import HEADS, KV_HEADS, SIZE, TOKENS, lognormal_pack
 
 SHAPE, CAUSAL, RATES = Shape(HEADS, KV_HEADS, SIZE, SIZE), Window.of(True), Rates()
 WORKLOADS: dict[str, Callable[[int], Layout]] = {

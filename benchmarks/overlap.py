@@ -25,9 +25,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-import checks
-import plots
-import timing
+from common import checks, plots, timing
 from ring_flash_attn import Layout, attention
 from ring_flash_attn.comm.transport import Message, Ranks
 from ring_flash_attn.kernels import torch as plain

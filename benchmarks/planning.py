@@ -19,19 +19,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from ring_flash_attn.planning.needs import Demand
+from ring_flash_attn.runtime.examine import examine
 
-import plots
-import timing
+from common import plots, timing
+from common.workloads import lognormal_pack
 from ring_flash_attn import Layout
 from ring_flash_attn.comm.agreement import agreed
 from ring_flash_attn.comm.transport import Ranks
 from ring_flash_attn.planning import plans, strategies
 from ring_flash_attn.planning.layout import decode
-from ring_flash_attn.planning.needs import Demand
 from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.runtime.call import STRATEGIES, Arguments, Sharding
-from ring_flash_attn.runtime.examine import examine
-from workloads import lognormal_pack
 
 Results = dict[str, dict[str, dict[str, float]]]
 

@@ -19,12 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-import checks
-import fake_ring
-import peers
-import plots
-import timing
-from workloads import PEER, SIZE, WORKLOADS, WORLD, Workload, inputs, with_values
+from common import checks, peers, plots, timing
+from common.links import Links
+from common.workloads import PEER, SIZE, WORKLOADS, WORLD, Place, Workload, inputs, with_values
 
 
 class Entry(NamedTuple):
@@ -33,21 +30,21 @@ class Entry(NamedTuple):
     workload: str
     name: str
     peer: Path | None
-    through_nccl: bool
+    links: Links
 
 
 def build(entry: Entry, rank: int) -> timing.Step:
-    fake_ring.become(rank, WORLD, entry.through_nccl)
     workload = WORKLOADS[entry.workload]
-    return workload.contestants[entry.name].build(rank, workload.lengths, entry.peer)
+    return workload.contestants[entry.name].build(
+        Place(rank, WORLD, entry.links, entry.peer), workload.lengths
+    )
 
 
 def alone(entry: Entry, lengths: tuple[int, ...]) -> list[torch.Tensor]:
     """The first head's q, k, v, dout and dq, from the same call on a world of one rank."""
-    fake_ring.become(0, 1)
     who = WORKLOADS[entry.workload].contestants[entry.name]
     torch.manual_seed(0)
-    grads: Any = (who.core or who).build(0, lengths, entry.peer)()
+    grads: Any = (who.core or who).build(Place(0, 1, entry.links, entry.peer), lengths)()
     torch.manual_seed(0)
     qkv, dout = inputs(sum(lengths))
     return [x.detach().reshape(sum(lengths), -1, SIZE)[:, :1].cpu() for x in (*qkv, dout, grads[0])]
@@ -69,7 +66,7 @@ def measure(how: Callable[[timing.Step], Any], entry: Entry, rank: int) -> Any:
 
 
 def memory(entry: Entry, rank: int) -> dict[str, float]:
-    """The peak counts inputs and weights too. Ask after a step, once the ring has its pools."""
+    """The peak counts inputs and weights too. Ask after a step, once the links have their pool."""
     gc.collect()
     before = torch.cuda.memory_allocated()
     step = build(entry, rank)
@@ -87,7 +84,9 @@ def ask(
     task: Callable[[Entry, Any], Any],
 ) -> Any:
     """Run `task` in the contestant's process. Its `argument` is most often the rank."""
-    entry = Entry(workload, name, args.peer if name == PEER else None, args.through_nccl)
+    entry = Entry(
+        workload, name, args.peer if name == PEER else None, Links(args.link, args.through_nccl)
+    )
     return processes[name == PEER].submit(task, entry, argument).result()
 
 
@@ -134,7 +133,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, choices=range(WORLD), help="default: the slowest")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="how contestants' names begin")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--through-nccl", action="store_true", help="NCCL's kernel does the copies")
+    Links.add_arguments(parser)
     parser.add_argument("--trace", type=Path, help="a folder for a profile of each contestant")
     timing.add_outputs(parser)
     args = parser.parse_args()
@@ -145,7 +144,9 @@ def main() -> None:
         print(f"{PEER} runs on {peers.kernels_of_peer()}")
     if args.trace:
         args.trace.mkdir(parents=True, exist_ok=True)
-    print(f"One rank of {WORLD}, replayed: {timing.describe_machine()}")
+    print(
+        f"One rank of {WORLD}, replayed with links of {args.link:g} GB/s: {timing.describe_machine()}"
+    )
 
     results = {}
     with contextlib.ExitStack() as stack:

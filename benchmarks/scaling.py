@@ -22,13 +22,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import checks
-import peers
-import scaling_report as report
-import scaling_steps as steps
-import timing
-from scaling_steps import OURS, Contestant, Job
-from workloads import CONTEXT_PARALLEL, HEADS, KV_HEADS, PEER, SIZE, TOKENS, lognormal_pack
+from common import checks, peers, timing
+from common import scaling_report as report
+from common import scaling_steps as steps
+from common.scaling_steps import OURS, Contestant, Job
+from common.workloads import CONTEXT_PARALLEL, HEADS, KV_HEADS, PEER, SIZE, TOKENS, lognormal_pack
 
 LAYOUTS = "zigzag", "balanced", "striped", "contiguous"
 STRATEGIES = "ring", "direct", "allgather", "ulysses", "auto"

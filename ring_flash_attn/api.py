@@ -5,17 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .comm import gather as collective
-from .comm.transport import Ranks, group_name
+from .comm.transport import transport_of
 from .kernels.merge import merge_rows
 from .planning.layout import Layout
+from .runtime import gather as collective
 from .runtime.call import Arguments, Sharding
-from .runtime.eager import eager
-from .runtime.examine import check_like
-from .runtime.registered import attend
+from .runtime.op import attend
 from .runtime.run import result_shapes
-
-_gather = eager(collective.gather)
+from .runtime.validate import check_like
 
 
 def attention(
@@ -104,7 +101,7 @@ def gather(
     The backward sums all ranks' gradients. So a loss that every rank computes alike has the right
     gradients once they are averaged over the ranks, as DDP and FSDP do.
     """
-    return _gather(x, layout, Ranks.named(group_name(group)), dim, check)
+    return collective.gather(x, layout, transport_of(group), dim, check)
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

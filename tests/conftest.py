@@ -1,12 +1,14 @@
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 import torch
 
-from cases import Case, Target
-from pool import Pool, poison_fresh_buffers
+from tests.support.cases import Case, Target
+from tests.support.pool import Pool, poison_fresh_buffers
+from tests.support.vendor_stand_in import run_standing_in
 
 # Last, or benchmarks/kernels.py would hide the package of that name from transformers.
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -44,6 +46,12 @@ def staged():
     yield from _serve(Pool(8, device="cuda", backend="gloo"))
 
 
+@pytest.fixture
+def standing_in(gloo):
+    """The CPU ranks, with stand-ins for the kernels that `vendor` calls."""
+    return SimpleNamespace(run=lambda ranks, *call: gloo.run(ranks, run_standing_in, *call))
+
+
 def _on_gpu(name, **settings):
     case = Case(device="cuda", size=64, **settings)
     return pytest.param(("staged", case), id=name, marks=pytest.mark.gpu)
@@ -53,6 +61,8 @@ def _on_gpu(name, **settings):
     params=[
         pytest.param(("gloo", Case(backend="torch")), id="torch"),
         pytest.param(("gloo", Case(backend="triton", dtype=torch.float16)), id="interpreter"),
+        pytest.param(("standing_in", Case(backend="vendor", dtype=torch.bfloat16)), id="vendor"),
+        _on_gpu("vendor-bf16", backend="vendor", dtype=torch.bfloat16),
         _on_gpu("triton-fp32", backend="triton"),
         _on_gpu("triton-bf16", backend="triton", dtype=torch.bfloat16),
         _on_gpu("hopper-bf16", backend="hopper", dtype=torch.bfloat16),
@@ -62,7 +72,7 @@ def _on_gpu(name, **settings):
 def target(request):
     """Each back end in turn, with ranks to run it on."""
     pool, case = request.param
-    if case.backend != "torch":
+    if case.backend in ("triton", "hopper"):
         pytest.importorskip("triton")
     if case.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cases import LAYOUTS, STRATEGIES, Case, assert_accurate, join, make_layout
 from ring_flash_attn import Layout, attention, gather, merge, reference, zigzag_ring_flash_attn_func
 from ring_flash_attn.runtime.call import Arguments, Sharding
+from tests.support.cases import LAYOUTS, STRATEGIES, Case, assert_accurate, join, make_layout
 
 
 def dense(q, k, v):

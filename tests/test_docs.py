@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import ring_flash_attn
-from pool import Pool
 from ring_flash_attn import Layout, attention, cli
+from tests.support.pool import Pool
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -65,7 +65,7 @@ def _run_examples(_, page):
         for name in ("init_process_group", "destroy_process_group"):
             stack.enter_context(mock.patch.object(dist, name, autospec=True))
         if any("from_pretrained" in code for code, _ in examples):
-            from hf_models import build, transformers
+            from tests.support.hf_models import build, transformers
 
             load = mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained")
             stack.enter_context(load).side_effect = lambda *_, **__: build()

@@ -15,9 +15,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 
 from ..api import attention
-from ..comm.transport import Ranks, group_name
-from ..runtime.call import BACKENDS, STRATEGIES, Arguments
-from ..training import _Split
+from ..comm.transport import transport_of
+from ..kernels.backends import NAMES as BACKENDS
+from ..planning.spec import STRATEGIES
+from ..runtime.call import Arguments
+from ..training.batch import _Split
 from .hf_limits import check_layer_arguments, check_model
 
 __all__ = ["call_with", "parallelize", "unparallelize"]
@@ -53,10 +55,10 @@ def parallelize(
             "call parallelize on each"
         )
     check_model(models[0])
-    ranks, arguments = Ranks.named(group_name(group)), Arguments()
+    transport, arguments = transport_of(group), Arguments()
     entry = _Entry(
-        str(ranks.members),
-        group=ranks.group,
+        str(transport.members),
+        group=transport,
         strategy=arguments.choice("strategy", strategy, STRATEGIES),
         backend=arguments.choice("backend", backend, BACKENDS),
         deterministic=arguments.flag("deterministic", deterministic),
@@ -65,6 +67,8 @@ def parallelize(
     if arguments.error:
         raise ValueError(arguments.error)
 
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _describe_mask)
     unparallelize(model)
     _own_configs(models[0])
     # Every level has the hook, since fused losses and PEFT call past the outermost one.
@@ -246,7 +250,3 @@ def _attend(
         dropout_p=dropout,
     )
     return out, None
-
-
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, _describe_mask)

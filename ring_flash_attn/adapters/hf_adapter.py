@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..comm.transport import Ranks, group_name
-from ..compat.families import LLAMA3
+from ..comm.transport import transport_of
+from ..compat.functions import Family
 from ..compat.llama3 import llama3_flash_attn_prepare_cu_seqlens
 from ..runtime.call import Arguments
-from ..runtime.registered import attend
+from ..runtime.op import attend
 
 DATA_PARAMS: dict[str, Any] = {}
 RING_ATTN_SWITCH = True
@@ -47,8 +47,10 @@ def substitute_hf_flash_attn(process_group: Any, heads_k_stride: int) -> None:
 
 def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Any) -> None:
     """Takes the next pack's global boundaries. Rank r of W holds chunk r of it."""
-    ranks = Ranks.named(group_name(process_group))
-    prepared = llama3_flash_attn_prepare_cu_seqlens(cu_seqlens, True, ranks.rank, ranks.size)
+    transport = transport_of(process_group)
+    prepared = llama3_flash_attn_prepare_cu_seqlens(
+        cu_seqlens, True, transport.rank, transport.size
+    )
     DATA_PARAMS.update(zip(_PREPARED, prepared, strict=True))
 
 
@@ -84,7 +86,7 @@ def create_ring_flash_attention_forward(
         use_top_left_mask: bool = False,
         softcap: float | None = None,
         deterministic: bool | None = None,
-        *_: Any,
+        *unused: Any,
         **kwargs: Any,
     ) -> Tensor:
         arguments = Arguments()
@@ -107,22 +109,15 @@ def create_ring_flash_attention_forward(
         # PEFT keeps norms in fp32, which widens q and k.
         dtype = kwargs.get("target_dtype") or value_states.dtype
         q, k, v = (x[0].to(dtype) for x in (query_states, key_states, value_states))
-        given = {name: DATA_PARAMS.get(name) for name in _PREPARED}
-        call = arguments.call(
-            q,
-            k,
-            v,
-            LLAMA3.describe(arguments, {**given, "heads_k_stride": heads_k_stride}),
-            group=process_group,
-            causal=True,
-            window=sliding_window,
-            scale=softmax_scale,
-            dropout_p=dropout,
-            alibi_slopes=None,
-            deterministic=deterministic,
+        queries, keys, *_, key_slice = map(DATA_PARAMS.get, _PREPARED)
+        call = Family("llama3_flash_attn_varlen").call(
+            arguments,
+            (q, k, v),
+            (queries, keys, heads_k_stride, key_slice),
+            (dropout, softmax_scale, True, sliding_window, None, deterministic),
+            process_group,
             softcap=softcap or 0.0,
             sinks=kwargs.get("s_aux"),
-            keep_16_bits=True,
         )
         return attend(call)[0][None]
 

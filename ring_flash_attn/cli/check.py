@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..runtime.call import BACKENDS, STRATEGIES
+from ..kernels.backends import NAMES as BACKENDS
+from ..planning.spec import STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
 from . import check_report as report
@@ -70,8 +71,8 @@ def main(args: argparse.Namespace) -> int:
         names, problem = _names(args), inputs.problem(args, device, world_size)
         if args.against:
             calls.check_flash_attention(problem, device)
-        jobs = [calls.prepare(name, problem, world_size) for name in names]
-        runs = [calls.run(job, device, args.backend, args.strategy) for job in jobs]
+        trials = [calls.prepare(name, problem, world_size) for name in names]
+        runs = [calls.run(trial, device, args.backend, args.strategy) for trial in trials]
     # The reference can take longer than a group's timeout, so no rank waits for it.
     if rank:
         return 0

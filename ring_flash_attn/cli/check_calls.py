@@ -14,6 +14,7 @@ import ring_flash_attn
 from ..kernels import backends
 from ..kernels.interface import Scoring
 from ..planning.layout import Layout
+from ..runtime.validate import shape_of
 from .check_inputs import Problem
 
 Results = dict[str, Tensor]
@@ -41,25 +42,25 @@ FUNCTIONS = {
 }
 
 
-class Job(NamedTuple):
+class Trial(NamedTuple):
     name: str  # Of a function or a layout.
     problem: Problem
     layout: Layout
 
 
 class Run(NamedTuple):
-    job: Job
+    trial: Trial
     backend: str
     strategy: str
     results: Results  # In global order, on the first rank's CPU. Empty on the other ranks.
 
 
-def prepare(name: str, problem: Problem, world_size: int) -> Job:
+def prepare(name: str, problem: Problem, world_size: int) -> Trial:
     if name in FUNCTIONS:
         if "varlen" not in name:
             problem = problem._replace(boundaries=[0, problem.boundaries[-1]])
         _check_fit(name, problem, world_size)
-    return Job(name, problem, LAYOUTS[FUNCTIONS.get(name, name)](problem.boundaries, world_size))
+    return Trial(name, problem, LAYOUTS[FUNCTIONS.get(name, name)](problem.boundaries, world_size))
 
 
 def _check_fit(name: str, problem: Problem, world_size: int) -> None:
@@ -78,13 +79,13 @@ def _check_fit(name: str, problem: Problem, world_size: int) -> None:
             )
 
 
-def run(job: Job, device: torch.device, backend: str, strategy: str) -> Run:
+def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Run:
     """Collective: the forward and backward on every rank."""
-    rank, (name, problem, layout) = dist.get_rank(), job
+    rank, (name, problem, layout) = dist.get_rank(), trial
     q, k, v, dout = (layout.shard(x, rank, dim=1).to(device) for x in problem[:4])
     options: dict[str, Any] = {"scale": problem.scale, "backend": backend, "strategy": strategy}
     if name in FUNCTIONS:
-        call = functools.partial(_drop_in, job, rank)
+        call = functools.partial(_drop_in, trial, rank)
     elif problem.moba:
         options |= {"chunk_size": problem.moba[0], "top_k": problem.moba[1], "return_chunks": True}
         call = functools.partial(ring_flash_attn.moba_attention, layout=layout, **options)
@@ -100,7 +101,7 @@ def run(job: Job, device: torch.device, backend: str, strategy: str) -> Run:
         for key in mine
         if rank == 0
     }
-    return Run(job, _backend_name(backend, q, v, problem.scale), strategy, results)
+    return Run(trial, _backend_name(backend, q, v, problem.scale), strategy, results)
 
 
 def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
@@ -112,8 +113,8 @@ def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
     return dict(zip(keys, (out.detach(), second.detach(), *grads), strict=True))
 
 
-def _drop_in(job: Job, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    name, problem, layout = job
+def _drop_in(trial: Trial, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    name, problem, layout = trial
     tensors = [q, k, v]
     if "packed" in name:
         loose = 0 if "qkvpacked" in name else 1
@@ -145,7 +146,7 @@ def _backend_name(asked: str, q: Tensor, v: Tensor, scale: float | None) -> str:
     """What "auto" came to, by the rule that the call itself used."""
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return backends.name_of(backends.choose(asked, q, v, scoring, deterministic))
+    return backends.candidates(asked, q.device, shape_of(q, v), scoring, deterministic)[0]
 
 
 def check_flash_attention(problem: Problem, device: torch.device) -> None:

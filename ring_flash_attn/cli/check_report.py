@@ -19,7 +19,7 @@ Verdicts = dict[str, reference.Verdict]
 
 def measure(run: Run, device: torch.device, against: bool) -> Record:
     """One entry of the JSON's "checks"."""
-    name, problem, layout = run.job
+    name, problem, layout = run.trial
     q, k, v, dout = (x.to(device) for x in problem[:4])
     ours = {key: x.to(device) for key, x in run.results.items()}
     judge = _judge_moba if problem.moba else _judge

@@ -1,6 +1,7 @@
 """`python -m ring_flash_attn plan`: what each layout and strategy would cost on a workload."""
 
 import argparse
+import functools
 import json
 import math
 from itertools import accumulate
@@ -9,18 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..planning import routes
 from ..planning.boundaries import Array
-from ..planning.costs import Cost, Model
+from ..planning.cluster import Cluster, Rates
 from ..planning.layout import Layout
-from ..planning.limits import MAX_HEAD_SIZE, check_mask, check_world_size
-from ..planning.needs import Demand
+from ..planning.limits import MAX_HEAD_DIM, check_mask, check_world_size
+from ..planning.simulate import Cost, Simulator
 from ..planning.spans import Window
-from ..planning.strategies import Rates, Route, Shape, choose
+from ..planning.spec import STRATEGIES as CHOICES
+from ..planning.spec import Route, Shape, Spec
+from ..planning.traffic import Survey
 from . import plan_lengths, words
 from .words import DTYPES, several
 
 LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
-STRATEGIES = ("ring", "direct", "allgather", "ulysses")
+STRATEGIES = CHOICES[1:]
 _NEAR = 1.03  # The model cannot tell times this close apart.
 _MIB = 2**20
 
@@ -30,7 +34,9 @@ class Option(NamedTuple):
     layout: Layout
     route: Route
     automatic: bool  # Whether "auto" takes this route on this layout.
-    model: Model
+    pairs: Array  # Visible ones, by rank. A share of the heads counts as that share of a pair.
+    sent: Array
+    memory: Array
     cost: Cost
 
 
@@ -46,15 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head-size", type=_count, default=128, metavar="N", help="default: 128")
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
 
-    add, rates = parser.add_argument_group("the cluster").add_argument, Rates()
+    add, rates = parser.add_argument_group("the cluster").add_argument, Rates.stated()
     add("--world-size", type=_count, default=8, metavar="N", help="default: 8")
     add("--ranks-per-host", type=_count, default=8, metavar="N", help="default: 8")
     for flag, default, meaning in (
-        ("--tflops", rates.kernel / 1e12, "TFLOP/s of the kernels"),
-        ("--link", rates.link / 1e9, "GB/s each way, for a GPU inside its machine"),
-        ("--network", rates.network / 1e9, "GB/s each way, for a GPU between machines"),
+        ("--tflops", rates.tflops, "TFLOP/s of the kernels"),
+        ("--link", rates.link, "GB/s each way, for a GPU inside its machine"),
+        ("--network", rates.network, "GB/s each way, for a GPU between machines"),
     ):
         add(flag, type=_rate, default=default, metavar="X", help=f"{meaning}; default: {default:g}")
+    meaning = "GB/s to any one peer, once there are several machines; default: as NCCL allows"
+    add("--peer", type=_rate, default=rates.peer, metavar="X", help=meaning)
 
     add = parser.add_argument_group("the report").add_argument
     add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="compare only these")
@@ -92,25 +100,26 @@ def recommend(options: list[Option]) -> Option:
     """Among the fastest, one that "auto" takes, and then the one that sends least."""
     limit = _NEAR * min(option.cost.seconds for option in options)
     fastest = [option for option in options if option.cost.seconds <= limit]
-    least = _NEAR * min(option.cost.sent.sum() for option in fastest)
-    return min(fastest, key=lambda option: (not option.automatic, option.cost.sent.sum() > least))
+    least = _NEAR * min(option.sent.sum() for option in fastest)
+    return min(fastest, key=lambda option: (not option.automatic, option.sent.sum() > least))
 
 
 def _options(
     args: argparse.Namespace, boundaries: list[int], window: Window, shape: Shape
 ) -> list[Option]:
-    hosts = [rank // args.ranks_per_host for rank in range(args.world_size)]
-    rates, options = Rates(args.tflops * 1e12, args.link * 1e9, args.network * 1e9), []
+    hosts = tuple(rank // args.ranks_per_host for rank in range(args.world_size))
+    cluster, options = Cluster(hosts, Rates(args.tflops, args.link, args.network, args.peer)), []
     for name in dict.fromkeys(args.layout):
         mask = (args.causal, args.window) if name == "balanced" else ()
-        layout = getattr(Layout, name)(boundaries, args.world_size, *mask)
-        model = Model(Demand.of(layout, window), shape, hosts, rates)
-        auto, *routes = (
-            choose(strategy, layout, window, shape, lambda: hosts)
-            for strategy in ("auto", *args.strategy)
+        spec = Spec(getattr(Layout, name)(boundaries, args.world_size, *mask), window, shape)
+        survey = functools.cache(functools.partial(Survey, spec, exact=True))
+        auto, *found = (
+            routes.choose(spec._replace(strategy=x), cluster) for x in ("auto", *args.strategy)
         )
-        for route in dict.fromkeys(routes):
-            options.append(Option(name, layout, route, route == auto, model, model.cost(route)))
+        for route in dict.fromkeys(found):
+            model = Simulator(survey(route.team), route, cluster)
+            figures = model.survey.pairs, model.sent(), model.memory().astype(np.int64), model.run()
+            options.append(Option(name, spec.layout, route, route == auto, *figures))
     return options
 
 
@@ -118,9 +127,11 @@ def _shape(args: argparse.Namespace) -> Shape:
     kv_heads, size = args.kv_heads or args.heads, args.head_size
     if args.heads % kv_heads:
         raise ValueError(f"--heads is {args.heads}; pass a multiple of --kv-heads, {kv_heads}")
-    if size > MAX_HEAD_SIZE:
-        raise ValueError(f"--head-size is {size}; pass at most the limit of {MAX_HEAD_SIZE}")
-    return Shape(args.heads, kv_heads, size, size, DTYPES[args.dtype].itemsize, args.batch)
+    if size > MAX_HEAD_DIM:
+        raise ValueError(f"--head-size is {size}; pass at most the limit of {MAX_HEAD_DIM}")
+    return Shape(
+        args.heads, kv_heads, size, size, args.batch, DTYPES[args.dtype], DTYPES[args.dtype]
+    )
 
 
 def _plotter(path: Path) -> Any:
@@ -134,17 +145,17 @@ def _plotter(path: Path) -> Any:
 
 
 def _record(option: Option) -> dict[str, object]:
-    cost = option.cost
     return {
         "layout": option.name,
         "strategy": option.route.strategy,
         "auto": option.automatic,
-        "tokens": option.layout._runs.counts.tolist(),
-        "pairs": cost.pairs.tolist(),
-        "forward_bytes": cost.sent[0].tolist(),
-        "backward_bytes": cost.sent[1].tolist(),
-        "modelled_memory_bytes": cost.memory.tolist(),
-        "modelled_seconds": cost.seconds,
+        "tokens": option.layout._cut.counts.tolist(),
+        "pairs": option.pairs.tolist(),
+        "forward_bytes": option.sent[0].tolist(),
+        "backward_bytes": option.sent[1].tolist(),
+        "modelled_memory_bytes": option.memory.tolist(),
+        "modelled_seconds": option.cost.seconds,
+        "modelled_host_seconds": option.cost.host,
     }
 
 
@@ -155,7 +166,7 @@ def _heading(args: argparse.Namespace, lengths: list[int], shape: Shape) -> str:
     return (
         f"{sum(lengths):,} tokens in {several(len(lengths), 'document')} "
         f"(longest {max(lengths):,}), {mask}; batch {shape.batch}, "
-        f"{shape.heads}/{shape.kv_heads} heads of {shape.head_size}, {args.dtype}.\n"
+        f"{shape.heads}/{shape.kv_heads} heads of {shape.head_dim}, {args.dtype}.\n"
         f"{several(args.world_size, 'rank')} on {several(machines, 'machine')}: "
         f"{args.tflops:g} TFLOP/s, {args.link:g} GB/s links{network}.\n"
         "Per rank, forward plus backward. Memory and time are modelled, not measured."
@@ -169,15 +180,15 @@ def _table(options: list[Option]) -> str:
     rows = [["layout", "strategy", "tokens", "work/mean", "sent MiB", "memory MiB", "modelled ms"]]
     rows += [
         [
-            name,
-            route.strategy + " (auto)" * automatic,
-            extent(layout._runs.counts),
-            extent(cost.pairs / np.mean(cost.pairs), 2),
-            extent(cost.sent.sum(0) / _MIB, 1),
-            f"{cost.memory.max() / _MIB:,.0f}",
-            f"{cost.seconds * 1e3:,.2f}",
+            option.name,
+            option.route.strategy + " (auto)" * option.automatic,
+            extent(option.layout._cut.counts),
+            extent(option.pairs / np.mean(option.pairs), 2),
+            extent(option.sent.sum(0) / _MIB, 1),
+            f"{option.memory.max() / _MIB:,.0f}",
+            f"{option.cost.seconds * 1e3:,.2f}",
         ]
-        for name, layout, route, automatic, _, cost in options
+        for option in options
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{'<' if at < 2 else '>'}{width}" for at, width in enumerate(widths)]

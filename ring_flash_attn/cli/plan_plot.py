@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ..planning.spans import Sight, Window
+from ..planning.runs import Ranges
+from ..planning.spans import Queries, Window
 
 if TYPE_CHECKING:
     from .plan import Option
@@ -44,17 +45,17 @@ def draw(options: Sequence["Option"], window: Window, path: Path) -> None:
 
 def _matrix(axes: Axes, option: "Option", window: Window, colours: ScalarMappable) -> None:
     """Each row of pixels shows one query, drawn at random so that stripes do not alias."""
-    layout, runs = option.layout, option.layout._runs
+    layout = option.layout
     pixels = min(_PIXELS, layout.num_tokens)
     edges = np.arange(pixels + 1) * layout.num_tokens // pixels
     query = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    _, _, first, stop = Sight.of(query, layout._boundaries, window)
+    _, _, first, stop = Queries.of(query, layout._boundaries, window)
     hidden = (edges[1:] <= first[:, None]) | (edges[:-1] >= stop[:, None])
-    rank = runs.owner[np.searchsorted(runs.start, query, "right") - 1, None]
+    rank = layout._cut.within(Ranges(query, query + 1, query)).tag[:, None]
 
     teamed = option.route.strategy == "ulysses"
     if teamed:  # Every member of a team computes the team's rows, for its own heads.
-        rank = rank - rank % option.route.degree + np.arange(pixels) // 8 % option.route.degree
+        rank = rank - rank % option.route.team + np.arange(pixels) // 8 % option.route.team
     image = np.ma.array(np.broadcast_to(rank, hidden.shape), mask=hidden)
     extent = 0, layout.num_tokens, layout.num_tokens, 0
     axes.imshow(image, colours.cmap, interpolation="nearest", extent=extent).set_norm(colours.norm)
@@ -64,20 +65,18 @@ def _matrix(axes: Axes, option: "Option", window: Window, colours: ScalarMappabl
 
 
 def _timeline(axes: Axes, option: "Option") -> None:
-    cost, world = option.model.cost(option.route, timeline=True), option.layout.world_size
+    cost, world = option.cost, option.layout.world_size
     shown = range(0, world, -(-world // _LANES))
     bars: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in _COLOURS}
-    for phase in cost.timeline:
-        kernel = "backward kernel" if phase.backward else "forward kernel"
-        lanes = (kernel, phase.kernel, -0.42, 0.12), ("transfer", phase.transfers, 0.17, 0.38)
-        for label, spans, *offsets in lanes:
-            for rank in shown:
-                start, stop = spans[rank] * 1e3
-                top, bottom = (rank + offset * shown.step for offset in offsets)
-                if stop > start:
-                    bars[label].append([(start, top), (stop, top), (stop, bottom), (start, bottom)])
+    for kind, starts, stops in cost.timeline:
+        label = kind + " kernel" * (kind in ("forward", "backward"))
+        for rank in shown if label in bars else ():
+            start, stop = starts[rank] * 1e3, stops[rank] * 1e3
+            offsets = (0.17, 0.38) if kind == "transfer" else (-0.42, 0.12)
+            top, bottom = (rank + offset * shown.step for offset in offsets)
+            bars[label].append([(start, top), (stop, top), (stop, bottom), (start, bottom)])
 
-    gap = 0.4 if len(cost.timeline) < 64 else 0
+    gap = 0.4 if len(cost.timeline) < 128 else 0
     for label, colour in _COLOURS.items():
         axes.add_collection(PolyCollection(bars[label], fc=colour, ec="white", lw=gap))
     axes.set(

@@ -1,5 +1,1 @@
-"""Runs a plan on a process group.
-
-Each strategy has `forward(q, k, v, plan, ranks, kernels) -> (out, lse)` and
-`backward(saved, k, v, plan, ranks, kernels, key_grads) -> (dq, dk, dv)`, in the kernels' shapes.
-"""
+"""Between ranks: the transport that moves tensors, and the agreement that comes before it."""

@@ -7,31 +7,26 @@ for the GPU, and it is the only thing a refused call sends, so the group stays u
 import contextlib
 import hashlib
 import json
-import socket
-import weakref
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .transport import Ranks
+from .transport import Transport
 
 T = TypeVar("T")
 Fields = dict[str, object]
 
-_channels: "weakref.WeakKeyDictionary[Any, _Channel]" = weakref.WeakKeyDictionary()
 
+def agreed(transport: Transport, check: bool, validate: Callable[[], tuple[T, Fields]]) -> T:
+    """Run `validate` on every rank. All raise if it fails on any, or if their fields differ."""
+    if not (check and transport.peers):
+        return validate()[0]
 
-def agreed(ranks: Ranks, check: bool, examine: Callable[[], tuple[T, Fields]]) -> T:
-    """Run `examine` on every rank. All raise if it fails on any, or if their fields differ."""
-    if not check or ranks.size == 1 or ranks.fake:
-        return examine()[0]
-
-    channel = _channel(ranks)
+    channel = transport.channel = transport.channel or _Channel(transport)
     try:
-        result, fields = examine()
+        result, fields = validate()
     except Exception as error:
         channel.compare({"error": str(error)})
         raise
@@ -40,23 +35,12 @@ def agreed(ranks: Ranks, check: bool, examine: Callable[[], tuple[T, Fields]]) -
     return result
 
 
-def hosts(ranks: Ranks) -> tuple[int, ...]:
-    """For each rank, the number of its machine. Collective the first time."""
-    return (0,) * ranks.size if ranks.size == 1 or ranks.fake else _channel(ranks).hosts
-
-
-def _channel(ranks: Ranks) -> "_Channel":
-    if ranks.group not in _channels:
-        _channels[ranks.group] = _Channel(ranks)
-    return _channels[ranks.group]
-
-
 class _Channel:
     """A private gloo group. `new_group` would deadlock unless the whole world called it."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        store = dist.PrefixStore("ring_flash_attn", ranks.group.get_group_store())
-        self._rank, self._size, timeout = ranks.rank, ranks.size, _timeout(ranks.group)
+    def __init__(self, transport: Transport) -> None:
+        store = dist.PrefixStore("ring_flash_attn", transport.group.get_group_store())
+        self._rank, self._size, timeout = transport.rank, transport.size, _timeout(transport.group)
         try:
             self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
         except RuntimeError as error:
@@ -78,12 +62,6 @@ class _Channel:
         if highest == -negated_lowest:
             return []
         return [json.loads(text) for text in self._gather(text, longest)]
-
-    @cached_property
-    def hosts(self) -> tuple[int, ...]:
-        names = self._gather(hashlib.blake2b(socket.gethostname().encode()).hexdigest(), 128)
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        return tuple(numbers[name] for name in names)
 
     def _max(self, values: list[int]) -> list[int]:
         """Each round doubles the ranks heard from. gloo's all-reduce takes 2 (size - 1) hops."""

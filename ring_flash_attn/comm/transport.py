@@ -1,58 +1,184 @@
-"""A process group, and every way in which the library moves tensors over it."""
+"""A process group, and every way in which the library moves tensors over it.
 
+Wherever a function takes a `group`, a `Transport` may stand in for it. Tests and the benchmarks'
+replay pass subclasses.
+"""
+
+import hashlib
+import itertools
+import socket
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
-ALONE = "<alone>"  # In place of a group's name: this rank by itself, whatever groups exist.
-
-_connected: weakref.WeakSet[Any] = weakref.WeakSet()
 _HEAD_START_CYCLES = 20_000  # About 10 microseconds.
 
-
-class Message(NamedTuple):
-    tensor: Tensor
-    peer: int
-    tag: int = 0  # gloo matches by tag; NCCL matches by order, so both sides keep one order.
+_numbers = itertools.count()
+_by_name: "weakref.WeakValueDictionary[str, Transport]" = weakref.WeakValueDictionary()
+_by_group: "weakref.WeakKeyDictionary[Any, Transport]" = weakref.WeakKeyDictionary()
 
 
-class Transfers(NamedTuple):
-    """Work under way. With NCCL, `wait` orders the streams and does not block the host."""
+class Transfer(NamedTuple):
+    """`sent` and `received` give the elements for each peer, which lie in order of rank.
 
-    works: Sequence[Any] = ()
-    keep_alive: object = None
+    Only the ranks that they name take part in a "send". All ranks call the others.
+    """
 
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
+    kind: Literal["send", "all_to_all", "all_gather", "reduce_scatter"]
+    source: Tensor
+    target: Tensor
+    sent: Mapping[int, int] = {}
+    received: Mapping[int, int] = {}
 
 
-def unusable(x: object) -> str | None:
-    """What keeps `x` from being read and sent, and the remedy."""
-    if not isinstance(x, Tensor):
-        found = "None" if x is None else f"a {type(x).__name__}"
-        return f"is {found}; pass a dense tensor"
-    if x.is_nested or x.layout != torch.strided:
-        return "is nested or sparse; pass a dense tensor"
-    if hasattr(x, "device_mesh"):
-        return "is a DTensor; pass its to_local()"
-    if x.is_meta:  # An op would be skipped, and return uninitialised memory.
-        return "is on the meta device; pass a tensor that has values"
-    if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
-        return "has a forward-mode tangent, which is not supported; use reverse mode"
-    return None
+class Transport:
+    """Peers are numbered inside the group, never globally. With no group, a rank is alone."""
+
+    def __init__(self, group: Any = None) -> None:
+        # Plans outlive their groups, and must not keep the groups' connections open.
+        self._group = None if group is None else weakref.ref(group)
+        self.members = [0] if group is None else dist.get_process_group_ranks(group)
+        self.rank, self.size = 0 if group is None else dist.get_rank(group), len(self.members)
+        self.peers = self.size > 1 and dist.get_backend(group) != "fake"  # Is anyone else there?
+        self.hosts: tuple[int, ...] = ()  # Once connected: each rank's machine, numbered from 0.
+        self.channel: Any = None  # The agreement's.
+        self.name = f"<transport {next(_numbers)}>"
+        _by_name[self.name] = self
+
+    @property
+    def group(self) -> Any:
+        if self._group is not None and (group := self._group()) is None:
+            raise RuntimeError("the process group was destroyed; finish every call before that")
+        return None if self._group is None else group
+
+    def check_device(self, device: torch.device, name: str, point_to_point: bool) -> None:
+        if not self.peers:
+            return
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
+        backend = backends.get(device.type)
+        if backend is None or (point_to_point and backend == "gloo" and device.type != "cpu"):
+            raise ValueError(
+                f"{name} is on {device}, which a {dist.get_backend(self.group)} group cannot send; "
+                "use nccl for CUDA tensors and gloo for CPU tensors"
+            )
+
+    def connect(self, device: torch.device) -> None:
+        """Collective the first time. NCCL's first call must include all ranks; a send may not."""
+        if self.hosts:
+            return
+        names = [0] * self.size
+        if self.peers:
+            digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
+            mine = torch.tensor([int.from_bytes(digest, "little")], device=device)
+            self.all_gather(everyones := mine.new_empty(self.size), mine)
+            names = everyones.tolist()
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        self.hosts = tuple(numbers[name] for name in names)
+
+    def allocate(self, like: Tensor, size: int) -> Tensor:
+        """Bytes for transfers, which the caller frees only after it has waited for those.
+
+        A send makes PyTorch's allocator hold its buffers back until the GPU has caught up, so a
+        host that runs ahead would reserve them once for each call. It ignores DLPack's tensors.
+        """
+        buffer = like.new_empty(size, dtype=torch.uint8)
+        return from_dlpack(to_dlpack(buffer)) if size and like.is_cuda else buffer
+
+    def exchange(self, transfers: Sequence[Transfer], before_kernel: bool = False) -> list[Any]:
+        """Starts the transfers. With NCCL, waiting for the works only orders the streams."""
+        works = self.start(transfers)
+        if before_kernel and transfers[0].source.is_cuda:
+            # NCCL's kernel and ours become ready together. Ours would win, and fill the GPU until
+            # its last wave. With a head start NCCL has its place, and our programs flow around it.
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+        return works
+
+    def start(self, transfers: Sequence[Transfer]) -> list[Any]:
+        if self.size == 1:
+            for x in transfers:
+                x.target.copy_(x.source)
+            return []
+        group, device = self.group, transfers[0].source.device
+        sends = [op for tag, x in enumerate(transfers) for op in self._sends(x, tag)]
+        collectives = [x for x in transfers if x.kind != "send"]
+        # As one kernel. NCCL would start a second only once ours had left it room.
+        if joined := len(collectives) > 1 and group._get_backend(device).supports_coalescing:
+            group._start_coalescing(device)
+        works = [self._collective(x) for x in collectives]
+        works = [group._end_coalescing(device)] if joined else works
+        return works + dist.batch_isend_irecv(sends) if sends else works
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> None:
+        """On the current stream, as are the next three."""
+        if self.size == 1:
+            whole.copy_(part)
+        elif part.numel():
+            _newest("all_gather_single", "all_gather_into_tensor")(whole, part, group=self.group)
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
+        if self.size == 1:
+            part.copy_(whole)
+        elif part.numel():
+            _newest("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=self.group)
+
+    def all_reduce(self, x: Tensor) -> None:
+        if self.size > 1 and x.numel():
+            dist.all_reduce(x, group=self.group)
+
+    def broadcast(self, x: Tensor) -> None:
+        """From the first rank."""
+        if self.size > 1:
+            dist.broadcast(x, group=self.group, group_src=0)
+
+    def _collective(self, transfer: Transfer) -> Any:
+        kind, source, target, *counts = transfer
+        options = {"group": self.group, "async_op": True}
+        if kind == "all_gather":
+            return _newest("all_gather_single", "all_gather_into_tensor")(target, source, **options)
+        if kind == "reduce_scatter":
+            return _newest("reduce_scatter_single", "reduce_scatter_tensor")(
+                target, source, **options
+            )
+        sent, received = ([x.get(peer, 0) for peer in range(self.size)] for x in counts)
+        return dist.all_to_all_single(target, source, received, sent, **options)
+
+    def _sends(self, transfer: Transfer, tag: int) -> list[dist.P2POp]:
+        """gloo matches by tag, and NCCL by order. Both are the same on the two sides."""
+        kind, source, target, sent, received = transfer
+        if kind != "send":
+            return []
+        outgoing, incoming = (
+            dict(zip(counts, x.split_with_sizes(list(counts.values())), strict=True))
+            for x, counts in ((source, sent), (target, received))
+        )
+        if self.rank in outgoing:
+            incoming.pop(self.rank).copy_(outgoing.pop(self.rank))
+        return [
+            dist.P2POp(op, part, group=self.group, tag=tag, group_peer=peer)
+            for op, parts in ((dist.isend, outgoing), (dist.irecv, incoming))
+            for peer, part in parts.items()
+        ]
+
+
+ALONE = Transport()  # This rank by itself, whatever groups exist.
+
+
+def _newest(name: str, old_name: str) -> Any:
+    """PyTorch 2.13 deprecates the old names."""
+    return getattr(dist, name, None) or getattr(dist, old_name)
 
 
 def group_name(group: Any) -> str:
     """The name by which a group enters the registered op; "" is the default group."""
     if group is None:
         return ""
+    if isinstance(group, Transport):
+        return group.name
     if isinstance(group, dist.device_mesh.DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
@@ -67,121 +193,17 @@ def group_name(group: Any) -> str:
     return group.group_name
 
 
-@dataclass(frozen=True)
-class Ranks:
-    """Peers are numbered inside the group, never globally."""
-
-    group: Any  # None where there is no process group at all.
-    rank: int
-    size: int
-    stride: int = 1
-
-    @classmethod
-    def named(cls, name: str) -> "Ranks":
-        if name == ALONE or not (dist.is_available() and dist.is_initialized()):
-            return cls(None, 0, 1)
-        # PyTorch's functional collectives resolve their groups the same way.
-        group = dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
-        return cls(group, dist.get_rank(group), dist.get_world_size(group))
-
-    @property
-    def fake(self) -> bool:
-        return self.group is not None and dist.get_backend(self.group) == "fake"
-
-    @property
-    def members(self) -> list[int]:
-        """The global rank of each."""
-        return [0] if self.group is None else dist.get_process_group_ranks(self.group)
-
-    def every(self, stride: int) -> "Ranks":
-        """For `post`: peer p now means this rank's counterpart in the p-th run of `stride`."""
-        return replace(self, stride=stride)
-
-    def check_device(self, device: torch.device, name: str, point_to_point: bool) -> None:
-        if self.size == 1 or self.fake:
-            return
-        backends = dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
-        backend = backends.get(device.type)
-        if backend is None or (point_to_point and backend == "gloo" and device.type != "cpu"):
-            raise ValueError(
-                f"{name} is on {device}, which a {dist.get_backend(self.group)} group cannot send; "
-                "use nccl for CUDA tensors and gloo for CPU tensors"
-            )
-
-    def connect(self, device: torch.device) -> None:
-        """NCCL's first call on a group must include every rank, and a ring step may not."""
-        if self.size > 1 and device.type != "cpu" and self.group not in _connected:
-            dist.all_reduce(torch.zeros(1, device=device), group=self.group)
-            _connected.add(self.group)
-
-    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfers:
-        offset = self.rank % self.stride
-        ops = [
-            dist.P2POp(op, x, group=self.group, tag=tag, group_peer=peer * self.stride + offset)
-            for op, messages in ((dist.isend, sends), (dist.irecv, receives))
-            for x, peer, tag in messages
-            if x.numel()
-        ]
-        if not ops:
-            return Transfers()
-        return _started(dist.batch_isend_irecv(ops), ops, ops[0].tensor.device)
-
-    def all_gather(self, whole: Tensor, part: Tensor) -> Transfers:
-        return self._collective(whole, part, "all_gather_single", "all_gather_into_tensor")
-
-    def all_gather_now(self, whole: Tensor, part: Tensor) -> None:
-        """For a small message that the next kernel needs: no second stream, and no head start."""
-        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        collective(whole, part, group=self.group)
-
-    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Transfers:
-        return self._collective(part, whole, "reduce_scatter_single", "reduce_scatter_tensor")
-
-    def _collective(self, target: Tensor, source: Tensor, name: str, old_name: str) -> Transfers:
-        if self.size == 1:
-            target.copy_(source)
-        if self.size == 1 or not source.numel():
-            return Transfers()
-        # PyTorch 2.13 deprecates the old names.
-        collective = getattr(dist, name if hasattr(dist, name) else old_name)
-        work = collective(target, source, group=self.group, async_op=True)
-        return _started([work], source, source.device)
-
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int], first: int) -> Tensor:
-        """Rank `first + n` gets the next `sent[n]` rows of `x`, and returns `received[n]` rows."""
-        result = x.new_empty((sum(received), *x.shape[1:]))
-        if len(sent) < self.size:
-            # Not the collective, for which NCCL talks to every rank, even about no rows.
-            sends, receives = (
-                [Message(part, first + n) for n, part in enumerate(whole.split(counts))]
-                for whole, counts in ((x, sent), (result, received))
-            )
-            receives.pop(self.rank - first).tensor.copy_(sends.pop(self.rank - first).tensor)
-            self.post(sends, receives).wait()
-        elif all(x.shape[1:]):
-            dist.all_to_all_single(result, x, received, sent, group=self.group)
-        return result
-
-    def add_up(self, x: Tensor) -> None:
-        """Replace `x` by the sum of all ranks' `x`."""
-        if self.size > 1 and x.numel():
-            dist.all_reduce(x, group=self.group)
-
-    def first_ranks(self, x: Tensor) -> Tensor:
-        """The first rank's `x`, as a new tensor."""
-        x = x.clone()
-        if self.size > 1:
-            dist.broadcast(x, group=self.group, group_src=0)
-        return x
+def transport_named(name: str) -> Transport:
+    if name.startswith("<"):
+        return _by_name[name]
+    if not (dist.is_available() and dist.is_initialized()):
+        return ALONE
+    # PyTorch's functional collectives resolve their groups the same way.
+    group = dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
+    if (found := _by_group.get(group)) is None:
+        found = _by_group[group] = Transport(group)
+    return found
 
 
-def _started(works: Sequence[Any], keep_alive: object, device: torch.device) -> Transfers:
-    """Give NCCL a head start on the compute stream.
-
-    Its kernel and our next one become ready together, and ours, which needs no event, would win.
-    It would then fill every multiprocessor until its last wave, and the transfer would run after
-    it, not beside it. Once NCCL has its multiprocessors, our programs flow around them.
-    """
-    if device.type == "cuda":
-        torch.cuda._sleep(_HEAD_START_CYCLES)
-    return Transfers(works, keep_alive)
+def transport_of(group: Any) -> Transport:
+    return transport_named(group_name(group))

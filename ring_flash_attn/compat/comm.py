@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..comm.transport import Ranks, Transfers, group_name
+from ..comm.transport import Transfer, transport_of
 
 
 class RingComm:
@@ -16,15 +16,15 @@ class RingComm:
     """
 
     def __init__(self, process_group: Any) -> None:
-        ranks = Ranks.named(group_name(process_group))
-        members = ranks.members
-        self.rank, self.world_size = ranks.rank, ranks.size
-        self.send_rank = members[(ranks.rank + 1) % ranks.size]
-        self.recv_rank = members[ranks.rank - 1]
-        self._process_group = ranks.group
+        transport = transport_of(process_group)
+        members = transport.members
+        self.rank, self.world_size = transport.rank, transport.size
+        self.send_rank = members[(transport.rank + 1) % transport.size]
+        self.recv_rank = members[transport.rank - 1]
+        self._process_group = transport.group
         self._ops: list[dist.P2POp] = []
         self._copies: list[tuple[Tensor, Tensor]] = []  # (target, source), made by `wait`.
-        self._transfers: Transfers | None = None
+        self._transfers: list[Any] | None = None
 
     def send_recv(self, to_send: Tensor, recv_tensor: Tensor | None = None) -> Tensor:
         """Queue an exchange. The result holds the previous rank's tensor once `wait` returns."""
@@ -47,12 +47,13 @@ class RingComm:
         """Start the queued exchanges."""
         if self._transfers is not None:
             raise RuntimeError("commit was already called; call wait first")
-        self._transfers = Transfers(dist.batch_isend_irecv(self._ops) if self._ops else ())
+        self._transfers = dist.batch_isend_irecv(self._ops) if self._ops else []
 
     def wait(self) -> None:
         if self._transfers is None:
             raise RuntimeError("there is nothing to wait for; call commit first")
-        self._transfers.wait()
+        for work in self._transfers:
+            work.wait()
         with torch.no_grad():
             for target, source in self._copies:
                 target.copy_(source)
@@ -72,21 +73,22 @@ class AllGatherComm:
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.handles: list[Transfers] = []
+        self.handles: list[Any] = []
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
         """Fill `output_tensor` with the ranks' inputs, joined or stacked along dimension 0."""
-        ranks = Ranks.named(group_name(self.group))
+        transport = transport_of(self.group)
         if not output_tensor.is_contiguous() or (
-            output_tensor.numel() != ranks.size * input_tensor.numel()
+            output_tensor.numel() != transport.size * input_tensor.numel()
         ):
             raise ValueError(
                 f"output_tensor has shape {tuple(output_tensor.shape)} and strides "
-                f"{output_tensor.stride()}; pass a contiguous tensor that holds {ranks.size} of "
-                f"shape {tuple(input_tensor.shape)}"
+                f"{output_tensor.stride()}; pass a contiguous tensor that holds "
+                f"{transport.size} of shape {tuple(input_tensor.shape)}"
             )
         whole, part = output_tensor.detach().view(-1), input_tensor.detach().contiguous().view(-1)
-        self.handles.append(ranks.all_gather(whole, part))
+        if part.numel():
+            self.handles += transport.exchange([Transfer("all_gather", part, whole)])
 
     def wait(self) -> None:
         while self.handles:

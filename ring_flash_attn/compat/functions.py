@@ -1,190 +1,163 @@
-"""Makes a family's functions and its autograd class. All of them come down to `_call`."""
+"""What the drop-in functions do with their arguments. All of them come down to `Family.call`.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+This runs where `torch.compile` traces, so it only complains. `runtime.shards` reads the boundaries.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.call import Arguments, Call
-from ..runtime.registered import attend, attend_backward, attend_for_backward
-from .families import Family, Given
-
-Function = Callable[..., Any]
+from ..planning.limits import MAX_TOKENS, is_integer
+from ..runtime.call import Arguments, Call, Sharding
+from ..runtime.op import attend, attend_backward, attend_by_hand, snapshot
 
 _ALIASES = {"scale": "softmax_scale", "window": "window_size"}
-_SHARED = "window_size=(-1, -1)", "alibi_slopes=None", "deterministic=False"
-_OPTIONS = (
-    *("dropout_p=0.0", "softmax_scale=None", "causal=False"),
-    *_SHARED,
-    *("return_attn_probs=False", "group=None"),
-)
-_RAW_OPTIONS = "softmax_scale", "dropout_p=0", "causal=True", *_SHARED
-_INPUTS = {"func": ("q", "k", "v"), "kvpacked_func": ("q", "kv"), "qkvpacked_func": ("qkv",)}
-
-_DOC = """Exact attention over a sequence of which rank r of W holds {holds}.
-
-Takes {inputs}.{extra}
-`window_size`, `alibi_slopes` and `dropout_p` act on global positions, as in `attention`.
-
-Returns `out`, or with `return_attn_probs`, `(out, lse, None)`. If any rank's input is bad, or the
-ranks disagree, all ranks of `group` raise a ValueError.
-"""
+Given = Sequence[Any]
 
 
-def functions(family: Family) -> tuple[Function, ...]:
-    """`_func`, `_kvpacked_func` and `_qkvpacked_func`."""
+class Family(NamedTuple):
+    """The functions of one module. Their arguments come in three groups.
 
-    def run(given: Given) -> Any:
+    `tensors` is (q, k, v), (q, kv) or (qkv,). `pack` is (), (cu_seqlens,), or llama3's
+    (cu_seqlens_q, cu_seqlens_k, heads_k_stride, local_k_slice). `options` is (dropout_p,
+    softmax_scale, causal, window_size, alibi_slopes, deterministic).
+    """
+
+    prefix: str
+
+    def attend(self, tensors: Given, pack: Given, options: Given, with_lse: Any, group: Any) -> Any:
         arguments = Arguments(_ALIASES)
-        with_lse = arguments.flag("return_attn_probs", given["return_attn_probs"])
-        out, lse = attend(_call(family, arguments, given, given["group"]))
+        with_lse = arguments.flag("return_attn_probs", with_lse)
+        out, lse = attend(self.call(arguments, tensors, pack, options, group))
         return (out, lse, None) if with_lse else out
 
-    def define(suffix: str, inputs: Sequence[str]) -> Function:
-        doc = _DOC.format(
-            holds=family.holds,
-            inputs=", ".join(f"`{name}` as `{_shape(family, name)}`" for name in inputs),
-            extra="\nBoundaries are this rank's own; the longest length is never read."
-            * bool(family.extra),
-        )
-        parameters = *inputs, *family.extra, *_OPTIONS
-        return _define(family, f"{family.prefix}_{suffix}", parameters, run, doc)
-
-    return tuple(define(suffix, inputs) for suffix, inputs in _INPUTS.items())
-
-
-def raw_pair(family: Family) -> tuple[Function, Function]:
-    """`_forward` and `_backward`, for callers that have an autograd function of their own."""
-
-    def raw_call(arguments: Arguments, given: Given) -> Call:
-        remedy = f"no seed reaches the backward, so pass 0, or use {family.prefix}_func"
-        if arguments.number("dropout_p", given["dropout_p"], 0.0, 1.0, remedy):
-            arguments.complain("dropout_p", given["dropout_p"], remedy)
-        return _call(family, arguments, {**given, "dropout_p": 0.0}, given["process_group"])
-
-    def forward(given: Given) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, tensors: Given, pack: Given, options: Given, group: Any
+    ) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            return attend(raw_call(Arguments(_ALIASES), given))
+            return attend_by_hand(self._raw(Arguments(_ALIASES), tensors, pack, options, group))[:2]
 
-    def backward(given: Given) -> tuple[Tensor, ...]:
-        arguments = Arguments(_ALIASES)
-        out, lse, dout = (arguments.tensor(x, given[x]) for x in ("out", "softmax_lse", "dout"))
+    def backward(
+        self, tensors: Given, pack: Given, options: Given, group: Any
+    ) -> tuple[Tensor, ...]:
+        """`tensors` is (dout, q, k, v, out, softmax_lse)."""
+        arguments, (dout, *qkv, out, lse) = Arguments(_ALIASES), tensors
+        out, lse = arguments.tensor("out", out), arguments.tensor("softmax_lse", lse)
+        dout = arguments.tensor("dout", dout)
         with torch.no_grad():
-            grads = attend_backward(raw_call(arguments, given), out, lse, dout)
+            grads = attend_backward(self._raw(arguments, qkv, pack, options, group), out, lse, dout)
         # Autocast may have narrowed the inputs.
-        return tuple(grad.to(given[x].dtype) for grad, x in zip(grads, "qkv", strict=True))
+        return tuple(grad.to(x.dtype) for grad, x in zip(grads, qkv, strict=True))
 
-    rest = *family.extra, *family.raw_extra, *_RAW_OPTIONS
-    return (
-        _define(
-            family,
-            f"{family.prefix}_forward",
-            ("process_group", "q", "k", "v", *rest),
-            forward,
-            f"`(out, lse)` as `{family.prefix}_func` gives them, with no graph and no dropout.",
-        ),
-        _define(
-            family,
-            f"{family.prefix}_backward",
-            ("process_group", "dout", "q", "k", "v", "out", "softmax_lse", *rest),
-            backward,
-            f"`(dq, dk, dv)`, given the arguments and the results of `{family.prefix}_forward`.",
-        ),
-    )
-
-
-def autograd_class(family: Family) -> Any:
-    """A true `autograd.Function`, so that a subclass can wrap its `forward` and `backward`."""
-    parameters = "q", "k", "v", *family.extra, *_OPTIONS
-
-    def forward(given: Given) -> Any:
-        ctx, arguments = given["ctx"], Arguments(_ALIASES)
-        with_lse = arguments.flag("return_attn_probs", given["return_attn_probs"])
-        call = _call(family, arguments, given, given["group"])
+    def apply(
+        self, ctx: Any, tensors: Given, pack: Given, options: Given, with_lse: Any, group: Any
+    ) -> Any:
+        """The forward of an `Attention`."""
+        arguments = Arguments(_ALIASES)
+        with_lse = arguments.flag("return_attn_probs", with_lse)
+        call = self.call(arguments, tensors, pack, options, group)
         # Gradients are switched off in here, but the ranks must still agree on who will need them.
-        needs_grad = [isinstance(given[x], Tensor) and given[x].requires_grad for x in "qkv"]
-        out, lse, seed = attend_for_backward(call._replace(needs_grad=[*needs_grad, False]))
+        needs_grad = [isinstance(x, Tensor) and x.requires_grad for x in tensors]
+        out, lse, seed = attend_by_hand(call._replace(needs_grad=[*needs_grad, False]))
         ctx.save_for_backward(call.q, call.k, call.v, out, lse, call.alibi_slopes, seed)
         ctx.call = call._replace(q=None, k=None, v=None)  # type: ignore[arg-type]
+        # Each set of boundaries comes with its longest length.
+        ctx.others = len(pack) + min(len(pack), 2) + len(options) + 2
         out = out.to(call.q.dtype)
         return (out, lse, None) if with_lse else out
 
+    def call(
+        self,
+        arguments: Arguments,
+        tensors: Given,
+        pack: Given,
+        options: Given,
+        group: Any,
+        **more: Any,
+    ) -> Call:
+        if len(tensors) < 3:
+            packed = _unpack(
+                arguments, "kv" if len(tensors) == 2 else "qkv", tensors[-1], bool(pack)
+            )
+            tensors = *tensors[:-1], *packed
+        dropout_p, scale, causal, window, alibi_slopes, deterministic = options
+        q, k, v = tensors
+        return arguments.call(
+            q,
+            k,
+            v,
+            self._sharding(arguments, pack),
+            group=group,
+            causal=causal,
+            window=window,
+            scale=scale,
+            dropout_p=dropout_p,
+            alibi_slopes=alibi_slopes,
+            deterministic=deterministic,
+            keep_16_bits=True,  # FlashAttention takes no notice of autocast.
+            **more,
+        )
+
+    def _raw(
+        self, arguments: Arguments, tensors: Given, pack: Given, options: Given, group: Any
+    ) -> Call:
+        remedy = f"no seed reaches the backward, so pass 0, or use {self.prefix}_func"
+        if arguments.number("dropout_p", options[0], 0.0, 1.0, remedy):
+            arguments.complain("dropout_p", options[0], remedy)
+        return self.call(arguments, tensors, pack, (0.0, *options[1:]), group)
+
+    def _sharding(self, arguments: Arguments, pack: Given) -> Sharding:
+        if len(pack) < 2:
+            boundaries = snapshot(arguments.tensor("cu_seqlens", pack[0])) if pack else None
+            return Sharding(self.prefix, boundaries)
+        queries, keys, heads, key_slice = pack
+        if not (is_integer(heads) and 1 <= heads <= MAX_TOKENS):
+            arguments.complain("heads_k_stride", heads, "pass a number of K/V heads, 1 or more")
+            heads = 1
+        queries, keys = (
+            arguments.tensor("cu_seqlens_q", queries),
+            arguments.tensor("cu_seqlens_k", keys),
+        )
+        numbers = [int(heads), *_ends(arguments, key_slice)]
+        return Sharding(self.prefix, snapshot(queries), snapshot(keys), numbers)
+
+
+class Attention(torch.autograd.Function):
+    """A true `autograd.Function`, so that a subclass can wrap its `forward` and `backward`."""
+
+    @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None, *_: None) -> Any:
         q, k, v, out, lse, slopes, seed = ctx.saved_tensors
         call = ctx.call._replace(q=q, k=k, v=v, alibi_slopes=slopes, seed_tensor=seed)
-        return *attend_backward(call, out, lse, dout, dlse), *[None] * (len(parameters) - 3)
-
-    doc = f"`apply` takes the arguments of `{family.prefix}_func`, by position."
-    name = f"{family.class_name}.forward"
-    members = {
-        "__doc__": doc,
-        "__module__": _module(family),
-        "forward": staticmethod(_define(family, name, ("ctx", *parameters), forward, doc)),
-        "backward": staticmethod(backward),
-    }
-    return type(family.class_name, (torch.autograd.Function,), members)
+        return *attend_backward(call, out, lse, dout, dlse), *[None] * ctx.others
 
 
-def _call(family: Family, arguments: Arguments, given: Given, group: Any) -> Call:
-    if "qkv" in given:
-        q, k, v = _unpack(family, arguments, "qkv", given["qkv"])
-    elif "kv" in given:
-        q, k, v = given["q"], *_unpack(family, arguments, "kv", given["kv"])
-    else:
-        q, k, v = given["q"], given["k"], given["v"]
-    return arguments.call(
-        q,
-        k,
-        v,
-        family.describe(arguments, given),
-        group=group,
-        causal=given["causal"],
-        window=given["window_size"],
-        scale=given["softmax_scale"],
-        dropout_p=given["dropout_p"],
-        alibi_slopes=given["alibi_slopes"],
-        deterministic=given["deterministic"],
-        keep_16_bits=True,  # FlashAttention takes no notice of autocast.
-    )
-
-
-def _unpack(family: Family, arguments: Arguments, name: str, value: Any) -> Sequence[Tensor]:
+def _unpack(arguments: Arguments, name: str, value: Any, varlen: bool) -> Sequence[Tensor]:
     """Views of a packed tensor, one for each letter of its name."""
     packed = arguments.tensor(name, value)
-    if packed.dim() == len(family.dims()) + 3 and packed.shape[-3] == len(name):
+    if packed.dim() == 5 - varlen and packed.shape[-3] == len(name):
         return packed.unbind(-3)
-    arguments.complain(name, value, f"pass {_shape(family, name)}")
+    shape = f"[{'' if varlen else 'batch, '}tokens, {len(name)}, heads, head_dim]"
+    arguments.complain(name, value, f"pass {shape}")
     return [packed] * len(name)
 
 
-def _shape(family: Family, name: str) -> str:
-    packing = [str(len(name))] if len(name) > 1 else []
-    return f"[{', '.join([*family.dims(), *packing, 'heads', 'size'])}]"
-
-
-def _module(family: Family) -> str:
-    return f"{__name__.removesuffix('.compat.functions')}.{family.prefix}"
-
-
-def _define(
-    family: Family, qualname: str, parameters: Sequence[str], run: Callable[[Given], Any], doc: str
-) -> Function:
-    """A function with these parameters, which hands `run` its arguments by name.
-
-    It is compiled from source, as a dataclass's methods are. So Python itself binds the arguments,
-    every kind of introspection finds them, and `torch.compile` keeps a cache for each function.
-    """
-    name = qualname.rpartition(".")[2]
-    given = ", ".join(f"{x!r}: {x}" for x in (p.partition("=")[0] for p in parameters))
-    source = (
-        "def bind(run):\n"
-        f"    def {name}({', '.join(parameters)}):\n"
-        f"        return run({{{given}}})\n"
-        f"    return {name}"
+def _ends(arguments: Arguments, keys: Any) -> list[int]:
+    if isinstance(keys, slice) and (keys.step is None or _index(keys.step, 1) == 1):
+        start, stop = _index(keys.start, 0), _index(keys.stop, MAX_TOKENS)
+        if start is not None and stop is not None:
+            return [start, stop]
+    arguments.complain(
+        "local_k_slice", keys, "pass the slice from llama3_flash_attn_prepare_cu_seqlens"
     )
-    scope: dict[str, Any] = {}
-    exec(compile(source, f"<{qualname}>", "exec"), globals(), scope)
-    function = scope["bind"](run)
-    function.__qualname__, function.__module__, function.__doc__ = qualname, _module(family), doc
-    return function
+    return [0, 0]
+
+
+def _index(value: Any, default: int) -> int | None:
+    if value is None:
+        return default
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+        value = value.item()
+    return int(value) if is_integer(value) and -MAX_TOKENS <= value <= MAX_TOKENS else None

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import accum_dtype
 from ..kernels.merge import merge_rows
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.runs import ranges
+from ..planning.spec import accum_dtype
 
 
 def update_out_and_lse(

@@ -40,4 +40,4 @@ def moba_attn_varlen(
             f"q has shape {tuple(call.q.shape)}, and cu_seqlens ends at {layout.num_tokens}; "
             "pass [tokens, heads, head_dim], and boundaries that cover all the tokens"
         )
-    return apply(call._replace(group=ALONE))
+    return apply(call._replace(group=ALONE.name))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..comm.transport import Ranks, group_name
+from ..comm.transport import transport_of
 from ..kernels.decode import Share
 from ..runtime.call import Arguments
 from ..runtime.eager import eager
@@ -67,4 +67,4 @@ def decode_attention(
         return share
 
     options = Options(scale, softcap, sinks, backend, return_lse)
-    return step(q, v_cache, read, ("k_cache", "v_cache"), options, Ranks.named(group_name(group)))
+    return step(q, v_cache, read, ("k_cache", "v_cache"), options, transport_of(group))

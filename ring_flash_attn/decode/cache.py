@@ -16,16 +16,17 @@ import torch
 from torch import Tensor
 
 from ..comm.agreement import Fields, agreed
-from ..comm.gather import check_world
-from ..comm.transport import Ranks, group_name
+from ..comm.transport import Transport, transport_of
 from ..kernels.decode import Share
-from ..kernels.launch import ALIGNMENT
-from ..kernels.upload import capturing
+from ..kernels.tables import capturing
+from ..planning.fields import ALIGNMENT
 from ..planning.layout import Layout, check_length
 from ..planning.limits import MAX_CACHE_ROWS, is_integer
+from ..planning.spans import Window
 from ..runtime.call import Arguments, autocast
 from ..runtime.eager import eager
-from ..runtime.examine import check_heads, check_types
+from ..runtime.shards import check_world
+from ..runtime.validate import check_heads, check_types
 from .checks import autocast_to, read_inputs
 from .step import Options, step
 
@@ -49,21 +50,24 @@ class ShardedKVCache:
 
     @eager
     def __init__(self, k: Tensor, v: Tensor, layout: Layout, *, capacity: int, group: Any = None):
-        self._ranks = ranks = Ranks.named(group_name(group))
-        k, v = agreed(ranks, True, lambda: _examine(k, v, layout, capacity, ranks))
-        ranks.connect(k.device)
+        self._transport = transport = transport_of(group)
+        k, v = agreed(transport, True, lambda: _validate(k, v, layout, capacity, transport))
+        transport.connect(k.device)
 
         prompts = np.diff(layout._boundaries)
         self._capacity, self._room = int(capacity), int(capacity - prompts.max(initial=0))
-        index = layout._runs.indices(ranks.rank)
+        index = layout._cut.indices(transport.rank)
         document = np.searchsorted(layout._boundaries, index, side="right") - 1
         ends = np.searchsorted(index, layout._boundaries)
         held = int(np.diff(ends).max(initial=0))
         row = np.arange(len(index)) - ends[document + 1] + held
 
         # New tokens go round the ranks, from where a layout leaves off dealing its leftovers.
-        turn, turns = (ranks.rank - layout.num_tokens) % ranks.size, -(-self._room // ranks.size)
-        new = np.minimum(turn + ranks.size * np.arange(turns + 1), self._room)
+        turn, turns = (
+            (transport.rank - layout.num_tokens) % transport.size,
+            -(-self._room // transport.size),
+        )
+        new = np.minimum(turn + transport.size * np.arange(turns + 1), self._room)
         positions = np.hstack([np.full((len(prompts), held), -1), prompts[:, None] + new])
         positions[document, row] = index - layout._boundaries[document]
         slots = np.full(self._room + 1, held + turns)
@@ -81,7 +85,7 @@ class ShardedKVCache:
         self._positions = upload(np.tile(positions, (len(k), 1)))
         self._steps = torch.arange(self._room, device=k.device)
         self._known_count: int | None = 0  # None once a graph can append behind the host's back.
-        self._reaches: dict[tuple[int, int, int], Tensor] = {}
+        self._reaches: dict[tuple[int, Window], Tensor] = {}
 
     @property
     def lengths(self) -> Tensor:
@@ -129,8 +133,7 @@ class ShardedKVCache:
         """
 
         def read(q: Tensor, arguments: Arguments) -> Share:
-            left, right = arguments.window(window)
-            right = 0 if arguments.flag("causal", causal) else right
+            reach = Window.of(arguments.flag("causal", causal), arguments.window(window))
             if arguments.error:
                 raise ValueError(arguments.error)
             if len(q) != len(self._k):
@@ -139,12 +142,12 @@ class ShardedKVCache:
                     "one for each document of each batch row; pass queries for all of them"
                 )
             # After a graph has overfilled the cache, a span takes in the spare row: out of range.
-            bounds = (self._reach(q.shape[1], left, right) + self._count).clamp_(min=0)
+            bounds = (self._reach(q.shape[1], reach) + self._count).clamp_(min=0)
             first, stop = torch.searchsorted(self._positions, bounds, out_int32=True).chunk(2, 1)
             return Share(self._k[:, :-1], self._v[:, :-1], stop, first)
 
         options = Options(scale, softcap, sinks, backend, return_lse)
-        return step(q, self._v, read, ("the cached k", "the cached v"), options, self._ranks)
+        return step(q, self._v, read, ("the cached k", "the cached v"), options, self._transport)
 
     def _reserve(self, tokens: int) -> None:
         count, captured = self._known_count, capturing(self._k.device)
@@ -158,15 +161,14 @@ class ShardedKVCache:
             )
         self._known_count = None if captured or self._known_count is None else count + tokens
 
-    def _reach(self, queries: int, left: int, right: int) -> Tensor:
+    def _reach(self, queries: int, window: Window) -> Tensor:
         """Before any append, the first position that each query sees; then, one past its last."""
-        if (reach := self._reaches.get((queries, left, right))) is None:
+        if (reach := self._reaches.get((queries, window))) is None:
             place = torch.arange(-queries, 0, device=self._k.device)
-            first = place - (left if left >= 0 else 2 * self._capacity)
-            stop = (place + 1 + (right if right >= 0 else queries)).clamp(max=0)
+            first, stop = place - window.left, (place + 1 + window.right).clamp(max=0)
             reach = self._prompts[:, None] + torch.cat([first, stop])
             if not capturing(reach.device):  # Else it has no values until a replay.
-                self._reaches[queries, left, right] = reach
+                self._reaches[queries, window] = reach
         return reach
 
 
@@ -177,13 +179,13 @@ def _allocate(x: Tensor, documents: int, rows: int) -> Tensor:
     return x.new_empty((batch * documents, rows, heads, width))[..., :size]
 
 
-def _examine(
-    k: Any, v: Any, layout: Any, capacity: Any, ranks: Ranks
+def _validate(
+    k: Any, v: Any, layout: Any, capacity: Any, transport: Transport
 ) -> tuple[list[Tensor], Fields]:
-    k, v = map(autocast, read_inputs(Arguments(), k=k, v=v))
+    k, v = autocast(*read_inputs(Arguments(), k=k, v=v))
     if not isinstance(layout, Layout):
         raise ValueError(f"layout is a {type(layout).__name__}; pass the Layout of the prompt")
-    check_world(layout, ranks)
+    check_world(layout, transport)
     if k.dim() not in (3, 4) or v.dim() != k.dim() or v.shape[:-2] != k.shape[:-2]:
         raise ValueError(
             f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; "
@@ -191,8 +193,8 @@ def _examine(
         )
     check_types(k=k, v=v)
     check_heads(k, k, v, "kkv")
-    check_length(k, "k", -3, layout._runs.counts[ranks.rank], f"rank {ranks.rank}")
-    ranks.check_device(k.device, "k", point_to_point=False)
+    check_length(k, "k", -3, layout._cut.counts[transport.rank], f"rank {transport.rank}")
+    transport.check_device(k.device, "k", point_to_point=False)
     if capturing(k.device):
         raise ValueError("a CUDA graph is being captured; make the cache before that")
     longest = int(np.diff(layout._boundaries).max(initial=0))

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport import unusable
 from ..kernels.decode import Share
 from ..planning.limits import MAX_CACHE_ROWS, MAX_DECODE_QUERIES
-from ..runtime.call import Arguments
+from ..runtime.call import Arguments, unusable
 
 
 def read_inputs(arguments: Arguments, **given: Any) -> list[Tensor]:

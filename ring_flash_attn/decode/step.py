@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..comm.transport import Ranks
+from ..comm.transport import Transport
 from ..kernels import decode as kernels
 from ..kernels.decode import Backend, Result, Share
-from ..kernels.interface import Scoring, accum_dtype
+from ..kernels.interface import Scoring
+from ..planning.spec import accum_dtype
 from ..runtime.call import Arguments
-from ..runtime.examine import check_heads, check_like, check_types
+from ..runtime.validate import check_heads, check_like, check_types, shape_of
 from .checks import autocast_to, check_queries, read_inputs
 
 Reader = Callable[[Tensor, Arguments], Share]
@@ -34,19 +35,19 @@ class Options(NamedTuple):
 
 
 def step(
-    q: Any, v: Any, read: Reader, names: tuple[str, str], options: Options, ranks: Ranks
+    q: Any, v: Any, read: Reader, names: tuple[str, str], options: Options, transport: Transport
 ) -> Any:
     """`read` checks and returns this rank's share, whose K and V are called `names`."""
     check_queries(q)  # Without their shape, a rank cannot even send a refusal.
-    ranks.check_device(q.device, "q", point_to_point=False)
+    transport.check_device(q.device, "q", point_to_point=False)
     try:
-        q, share, scoring, backend = _examine(q, read, names, options)
+        q, share, scoring, backend = _validate(q, read, names, options)
     except ValueError:
-        if ranks.size > 1:
+        if transport.size > 1:
             # A part of another size than the others' would abort the process.
             shaped = isinstance(v, Tensor) and not v.is_nested and v.dim() == 4
             head_dim = (v if shaped else q).shape[3]
-            _exchange(kernels.new_parts(1, q, head_dim).fill_(_REFUSED), ranks)
+            _exchange(kernels.new_parts(1, q, head_dim).fill_(_REFUSED), transport)
         raise
 
     (batch, queries, heads, _), head_dim = q.shape, share.v.shape[3]
@@ -58,25 +59,30 @@ def step(
     )
     if batch:
         with torch.cuda.device_of(q):  # Triton launches on the current device.
-            _run(q, share, scoring, backend, ranks, Result(out, lse))
+            _run(q, share, scoring, backend, transport, Result(out, lse))
     return out if lse is None else (out, lse)
 
 
 def _run(
-    q: Tensor, share: Share, scoring: Scoring, backend: Backend, ranks: Ranks, result: Result
+    q: Tensor,
+    share: Share,
+    scoring: Scoring,
+    backend: Backend,
+    transport: Transport,
+    result: Result,
 ) -> None:
-    if ranks.size == 1:
+    if transport.size == 1:
         backend.attend(q, share, scoring, result)
         return
     head_dim = share.v.shape[3]
     mine = kernels.new_parts(1, q, head_dim)
     backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
-    parts = _exchange(mine, ranks)
+    parts = _exchange(mine, transport)
     _check_refusals(parts, head_dim)
     backend.combine(parts, head_dim, scoring.sinks, result)
 
 
-def _examine(
+def _validate(
     q: Tensor, read: Reader, names: tuple[str, str], options: Options
 ) -> tuple[Tensor, Share, Scoring, Backend]:
     arguments = Arguments()
@@ -94,14 +100,13 @@ def _examine(
         check_like("sinks", sinks, (q.shape[2],), q.device)
         sinks = sinks.contiguous()
     scoring = Scoring(q.shape[3] ** -0.5 if scale is None else scale, softcap, sinks=sinks)
-    return q, share, scoring, kernels.choose(name, q, share.v, scoring)
+    return q, share, scoring, kernels.choose(name, q, shape_of(q, share.v), scoring)
 
 
-def _exchange(mine: Tensor, ranks: Ranks) -> Tensor:
+def _exchange(mine: Tensor, transport: Transport) -> Tensor:
     """An all-gather, since an all-reduce would need the largest lse first: a second round."""
-    parts = mine.new_empty((ranks.size, *mine.shape[1:]))
-    if parts.numel():
-        ranks.all_gather_now(parts, mine)
+    parts = mine.new_empty((transport.size, *mine.shape[1:]))
+    transport.all_gather(parts, mine)
     return parts
 
 

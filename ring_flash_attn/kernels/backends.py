@@ -1,99 +1,87 @@
-"""The rule that picks a back end."""
+"""The back ends, fastest first, and the rule that picks one."""
 
 import functools
 import importlib
 import warnings
-from types import ModuleType
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor
 
+from ..planning.spec import Shape
 from .interface import Backend, Scoring
 from .launch import card
+from .tables import capturing
 
-# Fastest first.
-_MODULES = {"hopper": "hopper", "vendor": "vendor", "triton": "triton", "torch": "torch"}
-NAMES = ("auto", *_MODULES)
+T = TypeVar("T")
 
 
-def choose(
+class _Entry(NamedTuple):
+    """A back end's module has its name."""
+
+    tried_on: Callable[[torch.device], bool]  # Where "auto" tries it, and warns if it is broken.
+    may_step_down: bool = False  # A new Triton may import its kernels, and yet reject them.
+
+
+_TABLE = {
+    "hopper": _Entry(lambda device: card(device).capability == (9, 0), may_step_down=True),
+    "vendor": _Entry(lambda device: device.type == "cuda"),
+    "triton": _Entry(lambda device: device.type == "cuda"),
+    "torch": _Entry(lambda device: True),
+}
+NAMES = ("auto", *_TABLE)
+_retired: set[str] = set()
+
+
+def candidates(
     name: str,
-    q: Tensor,
-    v: Tensor,
+    device: torch.device,
+    shape: Shape,
     scoring: Scoring,
     deterministic: bool,
-    among: tuple[str, ...] = NAMES[1:],
-) -> Backend:
-    """The named back end or an error. For "auto", the fastest one that can do the call."""
-    if name == "auto" and not q.is_cuda:
-        name = "torch"
-    guard = False
-    for candidate in among if name == "auto" else [name]:
-        backend = _load(candidate)
-        if isinstance(backend, Exception):
+    among: Sequence[str] = NAMES[1:],
+) -> list[str]:
+    """The named back end, or an error. For "auto", the fastest that can, and any spare."""
+    found: list[str] = []
+    for candidate in [x for x in among if _TABLE[x].tried_on(device)] if name == "auto" else [name]:
+        if isinstance(backend := _load(candidate), Exception):
             refusal: str | None = f"does not load here ({backend})"
-            # Other cards lose nothing by doing without `hopper`.
-            if name == "auto" and (candidate != "hopper" or card(q.device).capability == (9, 0)):
+            if name == "auto":
                 _warn_once(f"the {candidate!r} back end {refusal}; using a slower one")
-        elif (refusal := backend.refusal(q, v, scoring, deterministic)) is None:
-            if name != "auto" or candidate != "hopper":
-                return _guarded(candidate) if guard else backend
-            guard = True  # Look on, for a spare.
+        elif (refusal := backend.refusal(device, shape, scoring, deterministic)) is None:
+            if name != "auto" or not _TABLE[candidate].may_step_down:
+                return [*(x for x in found if x not in _retired), candidate]
+            found.append(candidate)
     raise ValueError(f"backend is {name!r}, which {refusal}; pass backend='auto'")
 
 
-def name_of(backend: Backend) -> str:
-    module = cast(ModuleType, backend).__name__.rpartition(".")[2]
-    return next(name for name in _MODULES if _MODULES[name] == module)
-
-
-class _Guarded:
-    """`hopper` until one of its kernels fails to compile, and `spare` from then on.
-
-    A new Triton may import and yet reject the kernels. A kernel that does not compile has written
-    nothing, and all back ends keep their sums alike, so `spare` can take over in mid-call.
-    """
-
-    def __init__(self, hopper: Backend, spare: Backend) -> None:
-        self._backend, self._spare = hopper, spare
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def forward(self, *args: Any, **options: Any) -> Any:
-        return self._run("forward", args, options)
-
-    def backward(self, *args: Any, **options: Any) -> Any:
-        return self._run("backward", args, options)
-
-    def _run(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        try:
-            return getattr(self._backend, name)(*args, **options)
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
+def bind_first(names: Sequence[str], device: torch.device, bind: Callable[[str], T]) -> T:
+    """`bind` of the first back end whose kernels compile. All keep their sums alike."""
+    name, *spares = names
+    try:
+        return bind(name)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        # A capture fails for reasons of its own, and follows a call that did the compiling.
+        if not spares or capturing(device):
             raise
-        except Exception as error:
-            # A capture fails for reasons of its own, and follows a call that did the compiling.
-            captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            if captured or self._backend is self._spare:
-                raise
-            # If this fails too, the fault is the call's, and `hopper` stays.
-            result = getattr(self._spare, name)(*args, **options)
-            self._backend = self._spare
-            cause = " ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
-            _warn_once(f"the 'hopper' back end does not compile here ({cause}); using a slower one")
-            return result
+        bound = bind_first(spares, device, bind)  # If this fails too, the fault is the call's.
+        _retired.add(name)
+        cause = " ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+        _warn_once(f"the {name!r} back end does not compile here ({cause}); using a slower one")
+        return bound
 
 
-@functools.cache
-def _guarded(spare: str) -> Backend:
-    return _Guarded(cast(Backend, _load("hopper")), cast(Backend, _load(spare)))  # type: ignore[return-value]
+def load(name: str) -> Backend:
+    """One of the `candidates`."""
+    return cast(Backend, _load(name))
 
 
 @functools.cache
 def _load(name: str) -> Backend | Exception:
     try:
-        return cast(Backend, importlib.import_module(f".{_MODULES[name]}", __package__))
+        return cast(Backend, importlib.import_module(f".{name}", __package__))
     except Exception as error:  # No Triton, or one whose Gluon has moved on.
         return error
 

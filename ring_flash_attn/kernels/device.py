@@ -37,6 +37,13 @@ def find_work(table, tiles, batch_heads, width):
 
 
 @triton.jit
+def softmax_step(scores, row_max):
+    """The online softmax: the new maximum, the factor of the sums so far, and the weights."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    return new_max, tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
+
+
+@triton.jit
 def merge(row_max, row_sum, old_lse):
     """Merge `row_sum` = sum(exp(score - row_max)) with an earlier result.
 

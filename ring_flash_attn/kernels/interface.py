@@ -1,155 +1,118 @@
-"""What the engine asks of a back end.
+"""What the executor asks of a back end: to bind its launches.
 
-Tensors are `[batch, tokens, heads, head_dim]`; `lse` and `delta` are `[batch, heads, tokens]`.
-Inputs may have any strides. Outputs, `lse` and `delta` are contiguous.
+Tensors are `[batch, tokens, heads, head_dim]`, but `lse` and `delta` `[batch, heads, tokens]`.
+Those two and all outputs are contiguous, and other inputs are `readable`.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..planning.spans import Block
-from .upload import upload
+from ..planning.spec import Shape
+from .launch import Launch, Ref, on_tensors
+from .tables import Tables
 
 
-def accum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which sums of `dtype` are kept."""
-    return dtype if dtype == torch.float64 else torch.float32
+class Operands(NamedTuple):
+    """A launch's Refs or, behind `on_tensors`, its tensors."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    out: Any = None  # The backward has it for `vendor`, if it is at hand and lse has no gradient.
+    lse: Any = None
+    dout: Any = None
+    dlse: Any = None
+    delta: Any = None  # The row's sum of out * dout, less the gradient of its lse.
+    dq: Any = None
+    dk: Any = None
+    dv: Any = None
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`, which takes a microsecond even to do nothing."""
-    return x if x.dtype == dtype else x.to(dtype)
-
-
-def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:
-    """The type of the output that the backward gets.
-
-    Where one key has all the weight, `out . dout` must cancel `v . dout`. That is exact while `out`
-    is `v`, but not once dropout has scaled it and it has been rounded.
-    """
-    return accum_dtype(dtype) if dropout_p else dtype
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How products become weights, besides the mask."""
+class Scoring(NamedTuple):
+    """How products become weights, besides the mask. Tensors are as in `Operands`."""
 
     scale: float
     softcap: float = 0.0
-    slopes: Tensor | None = None  # [batch, documents, heads]
-    sinks: Tensor | None = None  # [heads], contiguous
     dropout_p: float = 0.0
-    seed: Tensor | None = None  # One int64, on the device.
-    first_head: int = 0  # Where head 0 lies in the whole call, for dropout.
-
-    def for_heads(self, heads: slice) -> "Scoring":
-        return replace(
-            self,
-            slopes=None if self.slopes is None else self.slopes[..., heads],
-            sinks=None if self.sinks is None else self.sinks[heads],
-            first_head=self.first_head + heads.start,
-        )
-
-    def row_slopes(self, block: Block) -> Tensor | None:
-        """The ALiBi slope of each query, laid out like `lse`."""
-        if self.slopes is None:
-            return None
-        documents = block.queries.document
-        index = upload(block.spans, "documents", self.slopes.device, lambda: [documents])[0]
-        return self.slopes.transpose(1, 2).index_select(2, index).contiguous()
+    slopes: Any = None  # [batch, all heads of the call, queries]
+    sinks: Any = None  # [heads]
+    seed: Any = None  # One int64.
+    first_head: int = 0  # Where head 0 lies in the whole call.
 
 
-class Saved(NamedTuple):
-    """What the backward knows about each query."""
-
-    dout: Tensor
-    q: Tensor
-    lse: Tensor
-    delta: Tensor  # The row's sum of out * dout, less the gradient of its lse.
-    out: Tensor | None = None  # For `vendor`, if it is at hand and lse has no gradient.
-
-    def for_heads(self, heads: slice) -> "Saved":
-        lse, delta = (x[:, heads].contiguous() for x in (self.lse, self.delta))
-        out = None if self.out is None else self.out[:, :, heads]
-        return Saved(self.dout[:, :, heads], self.q[:, :, heads], lse, delta, out)
+class Term(NamedTuple):
+    source: Any  # [members, batch, rows, heads, dim]. Members that the target lacks are summed.
+    through: Tensor | None = None  # [depth, the target's rows]: the rows to add up, or -1.
 
 
-def global_indices(block: Block, device: torch.device) -> tuple[Tensor, ...]:
-    """Where the block's queries and keys lie in the pack, as int32."""
-    indices = block.queries.token, block.keys
-    return upload(block.spans, "indices", device, lambda: [x.astype("int32") for x in indices])
+class Sum(NamedTuple):
+    """`target` becomes `scale` times the sum of the terms. Rows that a term lacks count as 0."""
+
+    target: Any
+    terms: tuple[Term, ...] = ()
+    scale: float = 1.0
 
 
 class Backend(Protocol):
-    """A module with these functions. `forward` and `backward` never get an empty block."""
+    """A module with these functions. None of them gets an empty block or tensor."""
 
-    def refusal(self, q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> str | None:
+    def refusal(
+        self, device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
+    ) -> str | None:
         """Why it cannot do this call, if it cannot."""
 
-    def readable(self, x: Tensor) -> Tensor:
-        """`x`, or a copy if the kernels cannot read it in place. Saves a copy for every block."""
-
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        block: Block,
-        scoring: Scoring,
-        out: Tensor,
-        lse: Tensor,
-        carry: bool,
-    ) -> None:
+        self, x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool
+    ) -> Launch:
         """With `carry`, merge the block into (out, lse). Else overwrite them, counting sinks."""
 
-    def delta(self, out: Tensor, dout: Tensor) -> Tensor:
-        """The sum of `out * dout` over each row, in the wide type."""
+    def backward(self, x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+        """Overwrite `dk` and `dv`, and add to `dq`, which is wide and lacks the factor `scale`."""
 
-    def backward(
-        self,
-        saved: Saved,
-        k: Tensor,
-        v: Tensor,
-        block: Block,
-        scoring: Scoring,
-        dq: Tensor,
-        dk: Tensor,
-        dv: Tensor,
-    ) -> None:
-        """Overwrite `dk` and `dv`, and add to the wide `dq`, which lacks the factor `scale`."""
+    def delta(self, x: Operands) -> Launch:
+        """Find `delta`, and zero `dq` if there is one."""
+
+    def move(self, sums: tuple[Sum, ...]) -> Launch: ...
 
 
-@dataclass(frozen=True)
 class Kernels:
-    """A back end bound to a call's scoring. Empty blocks end here."""
+    """A back end, with the launches that have nothing to compute kept from it."""
 
-    backend: Backend
-    scoring: Scoring
+    def __init__(self, backend: Backend, tables: Tables) -> None:
+        self.backend, self.tables = backend, tables
 
-    def for_heads(self, heads: slice) -> "Kernels":
-        return Kernels(self.backend, self.scoring.for_heads(heads))
+    def forward(self, x: Operands, block: Block, scoring: Scoring, carry: bool) -> Launch | None:
+        if block.spans.pairs and x.q.shape[0]:
+            return self.backend.forward(x, block, scoring, self.tables, carry)
+        return None if carry else _sees_nothing(x, scoring)
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, out: Tensor, lse: Tensor, carry: bool
-    ) -> None:
-        if block.spans.pairs and q.numel():
-            self.backend.forward(q, k, v, block, self.scoring, out, lse, carry)
-        elif not carry:
-            out.zero_()
-            lse[:] = -torch.inf if self.scoring.sinks is None else self.scoring.sinks[:, None]
+    def backward(self, x: Operands, block: Block, scoring: Scoring) -> Launch | None:
+        if block.spans.pairs and x.q.shape[0]:
+            return self.backend.backward(x, block, scoring, self.tables)
+        return self.move([Sum(for_one_member(x.dk)), Sum(for_one_member(x.dv))])
 
-    def backward(
-        self, saved: Saved, k: Tensor, v: Tensor, block: Block, dq: Tensor, dk: Tensor, dv: Tensor
-    ) -> None:
-        if block.spans.pairs and saved.q.numel():
-            self.backend.backward(saved, k, v, block, self.scoring, dq, dk, dv)
-        else:
-            dk.zero_()
-            dv.zero_()
+    def delta(self, x: Operands) -> Launch | None:
+        return self.backend.delta(x) if math.prod(x.delta.shape) else None
 
-    def finish_dq(self, total: Tensor, dq: Tensor) -> Tensor:
-        """Scale the sum and round it into `dq`, in one pass."""
-        return torch.mul(total, self.scoring.scale, out=dq)
+    def move(self, sums: Sequence[Sum]) -> Launch | None:
+        some = tuple(x for x in sums if math.prod(x.target.shape) and not _changes_nothing(x))
+        return self.backend.move(some) if some else None
+
+
+def for_one_member(x: Ref) -> Ref:
+    return Ref(x.buffer, x.dtype, (1, *x.shape), (0, *x.strides), x.offset)
+
+
+def _changes_nothing(x: Sum) -> bool:
+    return x.scale == 1 and [term.source for term in x.terms if term.source.shape[2]] == [x.target]
+
+
+@on_tensors
+def _sees_nothing(x: Operands, scoring: Scoring) -> None:
+    x.out.zero_()
+    x.lse[:] = -torch.inf if scoring.sinks is None else scoring.sinks[:, None]

@@ -1,15 +1,80 @@
-"""Host-side steps that the two GPU back ends share."""
+"""A launch is bound once, to tensors that do not exist yet, and then run on each call's buffers."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # Bytes: the widest load, and what TMA asks of addresses and strides.
+from ..planning.fields import ALIGNMENT
+
+Memory = dict[str, Any]  # A call's buffers, by name.
+Launch = Callable[[Memory], object]
+P = ParamSpec("P")
+
+
+@dataclass(slots=True)
+class Ref:
+    """Stands for a view of a buffer. Strides and `offset` are in elements."""
+
+    buffer: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def data_ptr(self) -> int:
+        """Buffers are aligned, so this tells Triton all that it asks of an address."""
+        return self.offset * self.dtype.itemsize
+
+    def address(self, memory: Memory) -> int:
+        return memory[self.buffer].data_ptr() + self.offset * self.dtype.itemsize
+
+    def tensor(self, memory: Memory) -> Tensor:
+        base = memory[self.buffer]
+        base = base if base.dtype == self.dtype else base.view(self.dtype)
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+def reader(x: Any, method: str) -> Callable[[Memory], Any] | None:
+    """What rebuilds `x`, a Ref or nested tuples, with each Ref read by `method`. None if none."""
+    if not isinstance(x, tuple):
+        return getattr(x, method, None)
+    readers = [
+        (n, read) for n, y in enumerate(x) if type(y) is not int and (read := reader(y, method))
+    ]
+    if not readers:
+        return None
+    rebuild = getattr(x, "_make", tuple)
+
+    def read_all(memory: Memory) -> Any:
+        items = list(x)
+        for n, read in readers:
+            items[n] = read(memory)
+        return rebuild(items)
+
+    return read_all
+
+
+def on_tensors(function: Callable[P, object]) -> Callable[..., Launch]:
+    """Turns a function of tensors into one that takes Refs, and binds it to them."""
+
+    @functools.wraps(function)
+    def bind(*args: Any, **options: Any) -> Launch:
+        read: Any = reader(args, "tensor")
+        return lambda memory: function(*read(memory), **options)
+
+    return bind
+
+
+def in_turn(*launches: Launch) -> Launch:
+    return launches[0] if len(launches) == 1 else lambda memory: [run(memory) for run in launches]
 
 
 class Card(NamedTuple):
@@ -27,43 +92,17 @@ def card(device: torch.device) -> Card:
     return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
+def outer_strides(x: Tensor | Ref) -> list[int]:
+    """All but the last. PyTorch leaves those of dimensions of size 1 arbitrary."""
+    step = ALIGNMENT // x.dtype.itemsize
+    return [stride if n > 1 else step for n, stride in zip(x.shape[:-1], x.stride(), strict=False)]
+
+
 def readable(x: Tensor) -> Tensor:
     """`x` with every head's vector contiguous and aligned. Slices of a fused QKV already are."""
-    return readable_with_strides(x)[0]
-
-
-def readable_with_strides(x: Tensor) -> tuple[Tensor, list[int]]:
-    """Also the strides of batch, tokens and heads, which PyTorch leaves arbitrary for size 1."""
-    step, (batch, tokens, heads, head_dim) = ALIGNMENT // x.element_size(), x.shape
-    by_batch, by_token, by_head, inner = x.stride()
-    outer = [
-        by_batch if batch > 1 else step,
-        by_token if tokens > 1 else step,
-        by_head if heads > 1 else step,
-    ]
-    aligned = inner == 1 and x.data_ptr() % ALIGNMENT == 0 and math.gcd(*outer) % step == 0
+    step, outer = ALIGNMENT // x.itemsize, outer_strides(x)
+    aligned = x.stride(-1) == 1 and x.data_ptr() % ALIGNMENT == 0 and math.gcd(*outer) % step == 0
     if (aligned and 0 not in outer) or not x.numel():
-        return x, outer
-    copy = x.new_empty((batch, tokens, heads, head_dim + -head_dim % step))[..., :head_dim].copy_(x)
-    return copy, list(copy.stride()[:3])
-
-
-@contextlib.contextmanager
-def key_gradients(dk: Tensor, dv: Tensor, group: int, tiles: int) -> Iterator[list[Tensor]]:
-    """Where the backward's programs write dK and dV.
-
-    A program owns a tile of keys for one head of these tensors. With few K/V heads that would
-    leave the GPU part idle, so a group's query heads are then dealt to several owners, whose
-    results are summed here.
-    """
-    batch, tokens, kv_heads, _ = dk.shape
-    wanted = 1.5 * card(dk.device).multiprocessors / (tiles * batch * kv_heads)
-    owners = next((n for n in range(1, group) if group % n == 0 and n >= wanted), group)
-    if owners == 1:
-        yield [dk, dv]
-        return
-    shape = batch, tokens, kv_heads * owners
-    parts = [x.new_empty((*shape, x.shape[3]), dtype=torch.float32) for x in (dk, dv)]
-    yield parts
-    for total, part in zip((dk, dv), parts, strict=True):
-        total.copy_(part.unflatten(2, (kv_heads, owners)).sum(3))
+        return x
+    *lead, head_dim = x.shape
+    return x.new_empty((*lead, head_dim + -head_dim % step))[..., :head_dim].copy_(x)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .interface import accum_dtype
+from ..planning.spec import accum_dtype
 
 
 def merge_rows(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

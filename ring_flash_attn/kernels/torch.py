@@ -3,36 +3,30 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning.spans import Block
+from ..planning.spec import Shape, accum_dtype
 from . import dropout
-from .interface import Saved, Scoring, accum_dtype, global_indices
+from .interface import Operands, Scoring, Sum
+from .launch import on_tensors
 from .merge import merge_rows
-from .upload import tiling, work_table
+from .tables import Tables
 
 QUERIES, KEYS = 128, 512
+_ELEMENTS = 2**24  # Of a temporary, which bounds the memory.
 
 
-def refusal(q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> str | None:
+def refusal(
+    device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
+) -> str | None:
     return None
 
 
-def readable(x: Tensor) -> Tensor:
-    return x
-
-
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    carry: bool,
-) -> None:
-    tiles = _Tiles(q, block, scoring)
+@on_tensors
+def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool) -> None:
+    (q, k, v, out, lse), tiles = x[:5], _Tiles(x.q, block, scoring, tables)
     for rows, columns in tiles:
         if carry:
             state = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
@@ -51,28 +45,44 @@ def forward(
         out[:, rows], lse[:, :, rows, None] = state[0].transpose(1, 2), state[1]
 
 
-def delta(out: Tensor, dout: Tensor) -> Tensor:
-    batch, tokens, heads, _ = out.shape
-    result = out.new_empty((batch, heads, tokens), dtype=accum_dtype(out.dtype))
-    for start in range(0, tokens, KEYS):
-        rows = slice(start, start + KEYS)
-        result[:, :, rows] = (out[:, rows].to(result.dtype) * dout[:, rows]).sum(-1).transpose(1, 2)
-    return result
+@on_tensors
+def delta(x: Operands) -> None:
+    step = max(1, _ELEMENTS // x.out[:, 0].numel())
+    for out, dout, delta in zip(
+        x.out.split(step, 1), x.dout.split(step, 1), x.delta.split(step, 2), strict=True
+    ):
+        # Adding to a wide zero keeps the products wide, without a wide copy of either factor.
+        delta.copy_(torch.addcmul(delta.new_zeros(1), out, dout).sum(3).mT)
+    if x.dlse is not None:
+        x.delta.sub_(x.dlse)
+    if x.dq is not None:
+        x.dq.zero_()
 
 
-def backward(
-    saved: Saved,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-) -> None:
-    dout, q, lse, delta = saved[:4]
-    tiles = _Tiles(q, block, scoring)
-    dk_sum, dv_sum = (torch.zeros_like(x, dtype=lse.dtype).transpose(1, 2) for x in (dk, dv))
+@on_tensors
+def move(sums: tuple[Sum, ...]) -> None:
+    for target, terms, scale in sums:
+        rows, parts = target.shape[2], []
+        for source, index in (term for term in terms if term.source.shape[2]):
+            if index is None:
+                parts.append(
+                    F.pad(source, (0, 0, 0, 0, 0, missing))
+                    if (missing := rows - source.shape[2])
+                    else source
+                )
+            for line in () if index is None else index:
+                absent = ((line < 0) | (line >= source.shape[2]))[:, None, None]
+                taken = source.index_select(2, line.clamp(0, source.shape[2] - 1))
+                parts.append(taken.masked_fill_(absent, 0))
+        total = sum(parts[1:], parts[0]) if parts else target.new_zeros(())
+        target.copy_(total if scale == 1 else total * scale)
+
+
+@on_tensors
+def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> None:
+    q, k, v, _, lse, dout, _, delta, dq, dk, dv = x
+    tiles = _Tiles(q, block, scoring, tables)
+    dk_sum, dv_sum = (torch.zeros_like(d, dtype=lse.dtype).transpose(1, 2) for d in (dk, dv))
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # Gives empty rows weights of 0, not NaN.
     for rows, columns in tiles:
         queries, douts = tiles.load(q, rows), tiles.load(dout, rows)
@@ -95,12 +105,12 @@ def backward(
 class _Tiles:
     """Cuts a block into tiles and scores them. Tiles are [batch, heads, rows, columns]."""
 
-    def __init__(self, q: Tensor, block: Block, scoring: Scoring) -> None:
+    def __init__(self, q: Tensor, block: Block, scoring: Scoring, tables: Tables) -> None:
         self.scoring, self.dtype, self.tokens = scoring, accum_dtype(q.dtype), q.shape[1]
-        self.table = tiling(block.spans, QUERIES).table
-        _, self.edges, _ = work_table(block.spans, QUERIES, q.device, skip_idle=False)
-        self.slopes = scoring.row_slopes(block)
-        self.query_index, self.key_index = global_indices(block, q.device)
+        self.table = tables.tiling(block.spans, QUERIES).table
+        _, self.edges, _ = tables.work(block.spans, QUERIES, skip_idle=False)
+        self.heads = range(scoring.first_head, scoring.first_head + q.shape[2])
+        self.query_index, self.key_index = tables.global_indices(block)
         self.clear = range(0)
 
     def __iter__(self) -> Iterator[tuple[slice, list[slice]]]:
@@ -121,9 +131,9 @@ class _Tiles:
         if self.scoring.softcap:
             capped = scores.div_(self.scoring.softcap).tanh_()
             scores = capped * self.scoring.softcap
-        if self.slopes is not None:
+        if (slopes := self.scoring.slopes) is not None:
             distance = (self.query_index[rows, None] - self.key_index[keys]).abs()
-            scores -= self.slopes[:, :, rows, None] * distance
+            scores -= slopes[:, self.heads.start : self.heads.stop, rows, None] * distance
         if keys.start not in self.clear or keys.stop - 1 not in self.clear:
             first, stop = self.edges[rows, :, None].unbind(1)
             column = torch.arange(keys.start, keys.stop, device=q.device)
@@ -131,10 +141,9 @@ class _Tiles:
         return scores, capped
 
     def drop(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
-        seed, p, first = self.scoring.seed, self.scoring.dropout_p, self.scoring.first_head
+        seed, p, heads = self.scoring.seed, self.scoring.dropout_p, self.heads
         if seed is None:
             return x
-        heads = range(first, first + x.shape[1])
         kept = dropout.kept(seed, p, len(x), heads, self.query_index[rows], self.key_index[keys])
         return x * kept / (1 - p)
 

@@ -1,7 +1,6 @@
 """Mixture of Block Attention across ranks. docs/moba.md is its manual.
 
-`api` gathers the arguments, `run` agrees, plans and differentiates, `choice` finds each query's
-chunks, and `kernels` is what the strategies then call for each block of keys.
+`api` gathers the arguments, `run` agrees and differentiates, and `plan` is MoBA's own Plan.
 """
 
 from .api import moba_attention

@@ -8,6 +8,7 @@ from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, is_integer
 from ..runtime.call import Arguments, Call, Sharding
 from . import run
+from .plan import Settings
 
 STRATEGIES = ("auto", "ring", "direct", "allgather")
 
@@ -89,7 +90,7 @@ def describe(
         arguments.complain(name, value, remedy)
         return least
 
-    settings = run.Settings(
+    settings = Settings(
         count("chunk_size", chunk_size, 1, "pass a whole number of tokens, 1 or more, such as 512"),
         count(
             "top_k",
@@ -99,6 +100,6 @@ def describe(
         ),
         arguments.flag("return_chunks", return_chunks),
     )
-    sharding = Sharding(run.READER, arguments.layout(layout), numbers=settings)
+    sharding = Sharding("layout", arguments.layout(layout), numbers=settings)
     options |= {"causal": True, "window": None, "dropout_p": 0.0, "alibi_slopes": None}
     return arguments.call(q, k, v, sharding, **options)

@@ -4,14 +4,13 @@ Only a document's last chunk can be short, and nobody can choose it. So only the
 numbered, through the whole pack, and a query's candidates are one range of those numbers.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from .boundaries import Array
-from .spans import Block, Sight, Spans, Window, count_below
+from .spans import Block, Queries, Spans, Window, count_below
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +18,6 @@ class Pieces:
     """The parts of chunks that lie among some keys. Each is one range of rows."""
 
     table: Array  # A line for each: (chunk, first row, stop row), as int32.
-    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # As in `Spans`.
 
     def __len__(self) -> int:
         return len(self.table)
@@ -41,7 +39,7 @@ class Chunks:
     @cached_property
     def candidates(self) -> Spans:
         """The chunks that each of the rank's queries may choose."""
-        queries = Sight.of(self._tokens, self._boundaries, Window.of(causal=True))
+        queries = Queries.of(self._tokens, self._boundaries, Window.of(causal=True))
         first = self._before[queries.document]
         stop = first + (queries.token - queries.first) // self.size
         return Spans(first.astype(np.int32), stop.astype(np.int32), self.count)
@@ -51,21 +49,15 @@ class Chunks:
         """Among the rank's own keys."""
         return Pieces(self._among(self._tokens))
 
-    def divide(self, block: Block) -> tuple[Block, Pieces]:
-        """A causal block's pairs inside the queries' own chunks, and its chunks to choose from."""
-        key = "chunks", self.size
-        if key not in block.spans.derived:
-            block.spans.derived[key] = self._diagonal(block), self._readable(block)
-        return block.spans.derived[key]
-
-    def _diagonal(self, block: Block) -> Block:
+    def diagonal(self, block: Block) -> Block:
+        """A causal block's pairs inside the queries' own chunks."""
         queries, spans = block.queries, block.spans
         start = queries.token - (queries.token - self._boundaries[queries.document]) % self.size
         first = np.clip(count_below(block.keys, start), spans.first, spans.stop)
         return Block(queries, block.keys, Spans(first, spans.stop, spans.columns))
 
-    def _readable(self, block: Block) -> Pieces:
-        """The chunks that the next query after them sees.
+    def readable(self, block: Block) -> Pieces:
+        """A block's chunks to choose from: those that the next query after them sees.
 
         If that one cannot choose a chunk, none can. And where a block's rows are dealt to two
         launches, as in a ring's backward, this gives each chunk to exactly one.

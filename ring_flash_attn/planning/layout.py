@@ -7,23 +7,21 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from . import balance, runs
+from . import balance, cuts
 from .boundaries import Array, Integers, integer_vector, read_boundaries
-from .cache import Cache
+from .cuts import Cut
 from .limits import check_mask, check_rank, check_world_size
 from .runs import Runs
 from .spans import Window
 
-_CUTS: dict[str, Callable[[Array, int], Runs]] = {
-    "contiguous": runs.contiguous,
-    "contiguous per document": runs.per_document,
-    "zigzag": runs.zigzag,
-    "striped": runs.striped,
+_CUTS: dict[str, Callable[[Array, int], Cut]] = {
+    "contiguous": cuts.contiguous,
+    "contiguous per document": cuts.per_document,
+    "zigzag": cuts.zigzag,
+    "striped": cuts.striped,
 }
 _KINDS = (*_CUTS, "from_indices", "balanced")
 _DIGEST_WORDS = 2
-
-_decoded: "Cache[Layout]" = Cache()
 
 
 class Layout:
@@ -95,7 +93,9 @@ class Layout:
             )
         world_size = check_world_size(len(indices_by_rank))
         owner = _owners(indices_by_rank, int(boundaries[-1]))
-        return cls("from_indices", boundaries, world_size, runs.from_owners(owner, world_size))
+        start = np.flatnonzero(np.diff(owner, prepend=-1))
+        runs = Runs(np.diff(start, append=len(owner)), owner[start], world_size)
+        return cls("from_indices", boundaries, world_size, runs)
 
     @property
     def world_size(self) -> int:
@@ -113,7 +113,7 @@ class Layout:
 
     def indices(self, rank: int) -> torch.Tensor:
         """The global index of each of the rank's tokens: int64, ascending, on the CPU."""
-        return torch.from_numpy(self._runs.indices(check_rank(rank, self._world_size)))
+        return torch.from_numpy(self._cut.indices(check_rank(rank, self._world_size)))
 
     def positions(self, rank: int) -> torch.Tensor:
         """The position of each of the rank's tokens inside its document, for RoPE."""
@@ -134,15 +134,17 @@ class Layout:
                 "pass one for each rank"
             )
         for rank, part in enumerate(parts):
-            check_length(part, f"parts[{rank}]", dim, self._runs.counts[rank], f"rank {rank}")
+            check_length(part, f"parts[{rank}]", dim, self._cut.counts[rank], f"rank {rank}")
         order = torch.empty(self.num_tokens, dtype=torch.int64, device="cpu")
         held = torch.cat([self.indices(rank) for rank in range(self._world_size)])
         order[held] = torch.arange(self.num_tokens, device="cpu")
         return torch.cat(list(parts), dim).index_select(dim, _send_to(order, parts[0].device))
 
     @cached_property
-    def _runs(self) -> Runs:
-        return self._given or _CUTS[self._kind](self._boundaries, self._world_size)
+    def _cut(self) -> Cut:
+        if self._given:
+            return cuts.listed(self._given)
+        return _CUTS[self._kind](self._boundaries, self._world_size)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._digest == other._digest
@@ -152,8 +154,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Data loaders pickle layouts; a tensor would travel through shared memory.
-        given = self._given and Runs(self._given.length, self._given.owner, self._world_size)
-        return Layout, (self._kind, self._boundaries, self._world_size, given)
+        return Layout, (self._kind, self._boundaries, self._world_size, self._given)
 
     def __repr__(self) -> str:
         return (
@@ -165,16 +166,19 @@ class Layout:
 
 def decode(code: torch.Tensor) -> Layout:
     """The layout whose `_code` this is."""
-    words = code.numpy()
+    words = code.numpy()[_DIGEST_WORDS:]
+    kind, world_size, count = words[:3].tolist()
+    boundaries, cut = np.split(words[3:].copy(), [count])
+    length, owner = np.split(cut, 2)
+    given = None if _KINDS[kind] in _CUTS else Runs(length, owner, world_size)
+    return Layout(_KINDS[kind], boundaries, world_size, given)
 
-    def build() -> Layout:
-        kind, world_size, count = words[_DIGEST_WORDS : _DIGEST_WORDS + 3].tolist()
-        boundaries, cut = np.split(words[_DIGEST_WORDS + 3 :].copy(), [count])
-        length, owner = np.split(cut, 2)
-        given = None if _KINDS[kind] in _CUTS else Runs(length, owner, world_size)
-        return Layout(_KINDS[kind], boundaries, world_size, given)
 
-    return _decoded.get(words[:_DIGEST_WORDS].tobytes(), build, weight=len(words))
+def digest_of(layout: Layout | torch.Tensor) -> bytes:
+    """Of a layout, or of its `_code`."""
+    return (
+        layout._digest if isinstance(layout, Layout) else layout.numpy()[:_DIGEST_WORDS].tobytes()
+    )
 
 
 def check_length(x: torch.Tensor, name: str, dim: int, length: int, holder: str) -> None:

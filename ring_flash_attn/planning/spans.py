@@ -6,7 +6,7 @@ The kernels know no other kind of mask.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import numpy as np
 
 from .boundaries import Array
 from .limits import MAX_TOKENS
+from .runs import Ranges
 
-# A ring's backward computes this share of a rank's own block first, to hide the first keys, and
-# the rest last, to hide the last gradients, which have twice the bytes.
+# A backward computes this share of a rank's own block first, to hide the first keys' way, and the
+# rest last, to hide that of the last gradients, which have twice the bytes.
 EARLY_SHARE = 1 / 3
 
 
@@ -37,7 +38,20 @@ class Window(NamedTuple):
 
     def stop(self, token: Array, end: Array) -> Array:
         """One past the last, in a document that stops at `end`."""
-        return np.minimum(end, token + (self.right + 1))
+        return np.minimum(end - token - 1, self.right) + token + 1  # Never overflows int32.
+
+    @property
+    def mirrored(self) -> "Window":
+        """By which tokens a token is seen."""
+        return Window(self.right, self.left)
+
+    def seen_by(self, queries: Ranges, boundaries: Array) -> Ranges:
+        """The keys that each non-empty range of queries sees. Each sees itself, so has no gap."""
+        start = boundaries[np.searchsorted(boundaries, queries.first, "right") - 1]
+        end = boundaries[np.searchsorted(boundaries, queries.stop)]
+        return Ranges(
+            self.first(queries.first, start), self.stop(queries.stop - 1, end), queries.tag
+        )
 
     def pairs(self, queries: Any, length: Any) -> Any:
         """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""
@@ -52,7 +66,7 @@ def _ramp(count: Any, cap: int) -> Any:
     return (count * (count - 1) - over * (over - 1)) // 2
 
 
-class Sight(NamedTuple):
+class Queries(NamedTuple):
     """Tokens in global order, each with the global range [first, stop) that it sees."""
 
     token: Array
@@ -61,7 +75,7 @@ class Sight(NamedTuple):
     stop: Array
 
     @classmethod
-    def of(cls, token: Array, boundaries: Array, window: Window) -> "Sight":
+    def of(cls, token: Array, boundaries: Array, window: Window) -> "Queries":
         counts = np.diff(np.searchsorted(token, boundaries))
         document = np.arange(len(counts)).repeat(counts)
         first = window.first(token, boundaries[:-1].repeat(counts))
@@ -92,8 +106,6 @@ class Spans:
     first: Array
     stop: Array
     columns: int
-    # What the kernels derive from these spans, kept here so that it lives as long as the plan.
-    derived: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def pairs(self) -> int:
@@ -158,17 +170,16 @@ class Tiling(NamedTuple):
 class Block:
     """One kernel launch: a rank's queries against the keys that it holds at that moment."""
 
-    queries: Sight
+    queries: Queries
     keys: Array  # Global indices, as ALiBi and dropout need them.
     spans: Spans
 
     @classmethod
-    def of(cls, queries: Sight, keys: Array) -> "Block":
+    def of(cls, queries: Queries, keys: Array) -> "Block":
         return cls(queries, keys.astype(np.int32), queries.among(keys))
 
-    @cached_property
-    def early_and_late(self) -> tuple["Block", "Block"]:
-        """The early block has only the leading keys."""
+    def split(self) -> tuple["Block", "Block"]:
+        """The early block, which has only the leading keys, and the late one."""
         early, late = self.spans.split(EARLY_SHARE)
         keys = self.keys[: early.columns]
         return Block(self.queries, keys, early), Block(self.queries, self.keys, late)

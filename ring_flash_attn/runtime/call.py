@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..comm.transport import group_name, unusable
+from ..comm.transport import group_name
 from ..kernels.backends import NAMES as BACKENDS
 from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, WINDOW_REMEDY, is_integer, is_window
+from ..planning.spec import STRATEGIES
 
-STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
 _REAL = int, float, np.number
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -29,30 +30,33 @@ class Call(NamedTuple):
     sinks: Tensor | None
     alibi_slopes: Tensor | None
     seed_tensor: Tensor | None
-    boundaries: Tensor | None
+    boundaries: Tensor | Layout | None  # A layout enters the op as its `_code`.
     key_boundaries: Tensor | None
     numbers: Sequence[int]
-    sharding: str  # Names the reader, in `examine.READERS`, of the three fields above.
-    seed: int | None
-    group: str
-    causal: bool
     window: Sequence[int]
+    sharding: str  # "layout", or the prefix of a drop-in function. See `shards.read`.
+    causal: bool
     scale: float | None
     softcap: float
     dropout_p: float
     deterministic: bool
     strategy: str
     backend: str
+    group: str
+    seed: int | None
     check: bool
     needs_grad: Sequence[bool]  # Of q, k, v and sinks.
     error: str
+
+
+OPTIONS = slice(Call._fields.index("sharding"), Call._fields.index("group"))
 
 
 class Sharding(NamedTuple):
     """The fields of a `Call` that say which tokens it holds. The tensors are on the CPU."""
 
     name: str
-    boundaries: Tensor | None = None
+    boundaries: Tensor | Layout | None = None
     key_boundaries: Tensor | None = None
     numbers: Sequence[int] = ()
 
@@ -83,20 +87,22 @@ class Arguments:
     def optional_tensor(self, name: str, value: Any) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
 
-    def layout(self, value: Any) -> Tensor | None:
+    def layout(self, value: Any) -> Layout | None:
         if isinstance(value, Layout):
-            return value._code
+            return value
         self.complain("layout", value, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
         return None
 
     def flag(self, name: str, value: Any) -> bool:
-        if value is None or isinstance(value, (int, np.bool_)):
+        if type(value) is bool or value is None or isinstance(value, (int, np.bool_)):
             return bool(value)
         self.complain(name, value, "pass True or False")
         return True
 
     def number(self, name: str, value: Any, low: float, high: float, remedy: str) -> float:
         """A float in [low, high)."""
+        if type(value) is float and low <= value < high:
+            return value
         # This is how torch.compile shows a NumPy scalar.
         scalar = isinstance(value, np.ndarray) and value.ndim == 0
         if scalar or (isinstance(value, _REAL) and not isinstance(value, bool)):
@@ -162,10 +168,10 @@ class Arguments:
     ) -> Call:
         q, k, v = self.tensor("q", q), self.tensor("k", k), self.tensor("v", v)
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
-            q, k, v = autocast(q), autocast(k), autocast(v)
-        sinks = self.optional_tensor("sinks", sinks)
+            q, k, v = autocast(q, k, v)
+        sinks, grad = self.optional_tensor("sinks", sinks), torch.is_grad_enabled()
         alibi_slopes = self.optional_tensor("alibi_slopes", alibi_slopes)
-        if _needs_grad(alibi_slopes):
+        if grad and alibi_slopes is not None and alibi_slopes.requires_grad:
             self.complain("alibi_slopes", alibi_slopes, "it gets no gradient, so detach it")
         scale = self.scale(scale)
         dropout_p = self.number("dropout_p", dropout_p, 0.0, 1.0, "pass at least 0 and less than 1")
@@ -180,31 +186,46 @@ class Arguments:
             sharding.boundaries,
             sharding.key_boundaries,
             list(sharding.numbers),
-            sharding.name,
-            seed,
-            group_name(group),
-            self.flag("causal", causal),
             self.window(window),
+            sharding.name,
+            self.flag("causal", causal),
             scale,
             self.softcap(softcap),
             dropout_p,
             self.flag("deterministic", deterministic),
             self.choice("strategy", strategy, STRATEGIES),
             self.choice("backend", backend, BACKENDS),
+            group_name(group),
+            seed,
             self.flag("check", check),
-            [_needs_grad(x) for x in (q, k, v, sinks)],
+            [grad and x is not None and x.requires_grad for x in (q, k, v, sinks)],
             self.error,
         )
 
 
-def _needs_grad(x: Tensor | None) -> bool:
-    return x is not None and x.requires_grad and torch.is_grad_enabled()
+def unusable(x: object) -> str | None:
+    """What keeps `x` from being read and sent, and the remedy."""
+    if not isinstance(x, Tensor):
+        found = "None" if x is None else f"a {type(x).__name__}"
+        return f"is {found}; pass a dense tensor"
+    if x.is_nested or x.layout != torch.strided:
+        return "is nested or sparse; pass a dense tensor"
+    if type(x) is not Tensor and hasattr(x, "device_mesh"):
+        return "is a DTensor; pass its to_local()"
+    if x.is_meta:  # An op would be skipped, and return uninitialised memory.
+        return "is on the meta device; pass a tensor that has values"
+    if forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
+        if forward_ad.unpack_dual(x).tangent is not None:
+            return "has a forward-mode tangent, which is not supported; use reverse mode"
+    return None
 
 
-def autocast(x: Tensor) -> Tensor:
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """As `scaled_dot_product_attention` does."""
-    kind = "cuda" if x.is_cuda else x.device.type  # The latter builds a string.
-    if torch.is_autocast_enabled(kind):
-        if x.is_floating_point() and x.dtype != torch.float64:
-            return x.to(torch.get_autocast_dtype(kind))
-    return x
+    kind = "cuda" if tensors[0].is_cuda else tensors[0].device.type  # The latter builds a string.
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    ]

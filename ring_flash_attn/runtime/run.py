@@ -1,24 +1,30 @@
-"""The forward and backward of a call: examine, agree, plan, and hand over to a strategy."""
+"""The forward and backward of a call: find its Plan, have the ranks agree, and run it."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..comm import allgather, ring, ulysses
 from ..comm.agreement import Fields, agreed
-from ..comm.transport import Ranks
-from ..kernels.interface import Kernels, Saved, accum_dtype, cast, out_dtype
-from ..kernels.upload import capturing
-from ..planning.plans import GatherPlan, Plan, RingPlan, UlyssesPlan
-from .call import Call
-from .examine import Shard, check_like, examine
+from ..comm.transport import Transport, transport_named
+from ..kernels.tables import capturing
+from ..planning.cache import Cache
+from ..planning.layout import Layout, digest_of
+from ..planning.strategies import Pass
+from .call import OPTIONS, Call
+from .plan import Plan
+from .validate import check_like
 
-ENGINES: dict[type, Any] = {RingPlan: ring, GatherPlan: allgather, UlyssesPlan: ulysses}
+Function = TypeVar("Function", bound=Callable[..., Any])
+SomePlan = TypeVar("SomePlan", bound=Plan)
+FORWARD = Pass()
+
+# Every plan that is in use, as by a backward to come; and the last few, which stay in use.
+_plans: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
+_recent: Cache[Plan] = Cache()
 
 
 def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -26,106 +32,124 @@ def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...
     return (*q.shape[:-1], *v.shape[-1:]), (*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2])
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """`out` in `out_dtype`, `lse`, and the dropout seed that all ranks used."""
-    with agreed_job(call, "attention") as job:
-        seed = _shared_seed(call, job.ranks)
-        q, k, v = map(job.tokens, call[:3])
-        strategy = ENGINES[type(job.plan)]
-        out, lse = strategy.forward(q, k, v, job.plan, job.ranks, job.seeded(seed))
-        return job.like_input(out), job.like_input(lse, dim=2, fill=-torch.inf), seed
+def on_its_device(function: Function) -> Function:
+    """Makes q's device the current one, which Triton launches on, and turns autocast off."""
+
+    @functools.wraps(function)
+    def wrapper(call: Call, *args: Any, **options: Any) -> Any:
+        q = call.q
+        elsewhere = q.is_cuda and q.get_device() != torch.cuda.current_device()
+        if not (elsewhere or torch._C._is_any_autocast_enabled()):
+            return function(call, *args, **options)
+        with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
+            return function(call, *args, **options)
+
+    return cast(Function, wrapper)
 
 
+@on_its_device
+def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
+    """`out` in `out_dtype`, `lse`, the dropout seed that all ranks used, and the Plan."""
+    plan, seed = agree(call, "attention", find_plan, transport_named(call.group)), None
+    if call.dropout_p and call.seed_tensor is None:
+        seed = call.q.new_full((1,), call.seed, dtype=torch.int64)  # type: ignore[arg-type]
+    elif call.dropout_p and call.seed_tensor is not None:
+        seed = call.seed_tensor.reshape(1).to(call.q.device, non_blocking=call.q.is_cuda, copy=True)
+        plan.transport.broadcast(seed)
+    memory = plan.run(FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call, seed=seed)
+    return plan.padded(memory["out"]), plan.padded(memory["lse"], -1, -torch.inf), seed, plan
+
+
+@on_its_device
 def backward(
-    call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    call: Call,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    plan: Plan | None = None,
+    of: str = "attention",
+    **more: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
-    with agreed_job(call, "attention's backward", out=out, dout=dout, lse=lse) as job:
-        q, k, v = map(job.tokens, call[:3])
-        out = job.tokens(cast(out, out_dtype(q.dtype, call.dropout_p)))
-        dout = job.tokens(cast(dout, q.dtype))
-        lse = cast(job.per_row(lse), accum_dtype(q.dtype)).contiguous()
-        delta = job.kernels.backend.delta(out, dout)
-        if dlse is not None:
-            delta -= job.per_row(dlse)
 
-        saved = Saved(dout, q, lse, delta, out if dlse is None else None)
-        key_grads = any(call.needs_grad[1:3])
-        strategy, kernels = ENGINES[type(job.plan)], job.seeded(call.seed_tensor)
-        grads = strategy.backward(saved, k, v, job.plan, job.ranks, kernels, key_grads)
-        dq, dk, dv = map(job.like_input, grads)
+    def find(call: Call, transport: Transport) -> Plan:
+        if plan:
+            return plan
+        found = find_plan(call, transport)
+        for name, x in (("out", out), ("dout", dout), ("lse", lse)):  # They may be the user's.
+            check_like(name, x, result_shapes(call.q, call.v)[name == "lse"], call.q.device)
+        return found
 
-        if call.sinks is None or (sinks := job.kernels.scoring.sinks) is None:
-            return dq, dk, dv, q.new_empty(0)
-        # A sink is a key whose value is 0.
-        weights = (sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
-        return dq, dk, dv, -(weights * delta).sum((0, 2)).to(call.sinks.dtype)
-
-
-class Job(NamedTuple):
-    """An agreed call. Converts between the caller's shapes and the kernels'."""
-
-    call: Call
-    ranks: Ranks
-    rows: int
-    plan: Plan
-    kernels: Kernels
-
-    def tokens(self, x: Tensor) -> Tensor:
-        x = x if x.dim() == 4 else x[None]
-        return self.kernels.backend.readable(x if x.shape[1] == self.rows else x[:, : self.rows])
-
-    def per_row(self, x: Tensor) -> Tensor:
-        x = x if x.dim() == 3 else x[None]
-        return x if x.shape[2] == self.rows else x[:, :, : self.rows]
-
-    def like_input(self, x: Tensor, dim: int = 1, fill: float = 0.0) -> Tensor:
-        if padding := self.call.q.shape[-3] - self.rows:
-            x = F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, padding), value=fill)
-        # Not a view: autograd would refuse in-place operations on it.
-        return x if self.call.q.dim() == 4 else x[0].detach()
-
-    def seeded(self, seed: Tensor | None) -> Kernels:
-        if not self.call.dropout_p:
-            return self.kernels
-        return Kernels(self.kernels.backend, replace(self.kernels.scoring, seed=seed))
+    transport = plan.transport if plan else transport_named(call.group)
+    plan, more["seed"] = agree(call, f"{of}'s backward", find, transport), call.seed_tensor
+    shape, given = plan.spec.shape, {"q": call.q, "k": call.k, "v": call.v}
+    given |= {"out": as_type(out, shape.out_dtype), "dout": as_type(dout, shape.dtype)}
+    for name, x in (("lse", lse), ("dlse", dlse)):
+        if x is not None:
+            given[name] = as_type(x[..., : plan.rows] if plan.padding else x, plan.accum)
+    memory = plan.run(Pass(True, any(call.needs_grad[1:3]), dlse is not None), given, call, **more)
+    dq, dk, dv = (plan.padded(memory[name]) for name in ("dq", "dk", "dv"))
+    if call.sinks is None:
+        return dq, dk, dv, None
+    lse = given["lse"]  # A sink is a key whose value is 0.
+    weights = (memory["sinks"][:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
+    return (
+        dq,
+        dk,
+        dv,
+        -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1).to(call.sinks.dtype),
+    )
 
 
-def agreed_job(call: Call, what: str, **results: Tensor) -> contextlib.AbstractContextManager[Job]:
-    """Inside, q's device is the current one, which Triton launches on, and autocast is off."""
-    device = call.q.device
-    kind = device.type
-    elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
-    if elsewhere or torch.is_autocast_enabled(kind):
-        return _switched(call, what, results)
-    return contextlib.nullcontext(_agree(call, what, results))
+def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes a microsecond even to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
-@contextlib.contextmanager
-def _switched(call: Call, what: str, results: dict[str, Tensor]) -> Iterator[Job]:
-    with torch.cuda.device_of(call.q), torch.autocast(call.q.device.type, enabled=False):
-        yield _agree(call, what, results)
+def agree(
+    call: Call, what: str, find: Callable[[Call, Transport], SomePlan], transport: Transport
+) -> SomePlan:
+    """The call's Plan, once all ranks have found their calls valid, and the same."""
+
+    def described() -> tuple[SomePlan, Fields]:
+        plan, seed = find(call, transport), call.seed if call.dropout_p else None
+        grads = {"requires_grad of (q, k, v, sinks)": tuple(call.needs_grad)}
+        return plan, {"the call": what, **plan.fields, "seed": seed, **grads}
+
+    if transport.peers and call.check and not capturing(call.q.device):
+        plan = agreed(transport, True, described)
+    else:
+        plan = find(call, transport)
+    if not transport.hosts:
+        transport.connect(call.q.device)
+    return plan
 
 
-def _agree(call: Call, what: str, results: dict[str, Tensor]) -> Job:
-    ranks, device = Ranks.named(call.group), call.q.device
-
-    def examine_all() -> tuple[tuple[Shard, Kernels], Fields]:
-        found, fields = examine(call, ranks)
-        for name, x in results.items():
-            check_like(name, x, result_shapes(call.q, call.v)[name == "lse"], device)
-        return found, {"the call": what, **fields}
-
-    check = call.check and ranks.size > 1 and not capturing(device)
-    shard, kernels = agreed(ranks, check, examine_all)
-    ranks.connect(device)
-    return Job(call, ranks, shard.rows, shard.plan(), kernels)
+def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:
+    if call.error:
+        raise ValueError(call.error)
+    if (plan := _plans.get(key := _signature(call, transport.name))) is None:
+        plan = _plans[key] = kind(call, transport)
+    _recent.keep(plan, plan.weight)
+    return plan
 
 
-def _shared_seed(call: Call, ranks: Ranks) -> Tensor:
-    if not call.dropout_p:
-        return call.q.new_empty(0, dtype=torch.int64)
-    if call.seed_tensor is None:
-        return call.q.new_full((1,), call.seed, dtype=torch.int64)  # type: ignore[arg-type]
-    seed = call.seed_tensor.to(call.q.device, non_blocking=call.q.is_cuda)
-    return ranks.first_ranks(seed.reshape(1))
+def _signature(call: Call, transport: str) -> tuple[object, ...]:
+    """All that `validate` reads."""
+    return (
+        transport,
+        torch.are_deterministic_algorithms_enabled(),
+        *[x if x is None else (x.shape, x.dtype, x.device) for x in call[:5]],
+        digest_of(call.boundaries) if call.sharding == "layout" else _contents(call.boundaries),  # type: ignore[arg-type]
+        call.key_boundaries is None or _contents(call.key_boundaries),
+        tuple(call.numbers),
+        tuple(call.window),
+        call[OPTIONS],
+    )
+
+
+def _contents(x: Tensor | Layout | None) -> object:
+    if not isinstance(x, Tensor) or x.is_floating_point():  # The latter will be refused.
+        return x is None
+    return x.dtype, x.shape, x.numpy().tobytes()

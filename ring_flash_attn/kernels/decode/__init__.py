@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor
 
+from ...planning.spec import Shape, accum_dtype
 from .. import backends
-from ..interface import Scoring, accum_dtype
+from ..interface import Scoring
 
-_MODULES = {"triton": "triton", "torch": "torch"}
-NAMES = ("auto", *_MODULES)
+NAMES = ("auto", "triton", "torch")
 
 
 class Share(NamedTuple):
@@ -62,10 +62,9 @@ def new_parts(count: int, q: Tensor, head_dim: int) -> Tensor:
     return q.new_empty((count, *q.shape[:3], part_width(head_dim)), dtype=accum_dtype(q.dtype))
 
 
-def choose(name: str, q: Tensor, v: Tensor, scoring: Scoring) -> Backend:
+def choose(name: str, q: Tensor, shape: Shape, scoring: Scoring) -> Backend:
     """Each of these back ends can do what its namesake for training can."""
-    namesake = backends.choose(name, q, v, scoring, deterministic=True, among=NAMES[1:])
-    return _load(_MODULES[backends.name_of(namesake)])
+    return _load(backends.candidates(name, q.device, shape, scoring, True, among=NAMES[1:])[0])
 
 
 @functools.cache

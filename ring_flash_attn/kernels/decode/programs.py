@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..device import INF, NO_MAX, merge
+from ..device import INF, NO_MAX, merge, softmax_step
 from ..triton.scores import scores_of
 from ..triton.tiles import View, dot, load_tile, padded, zeros
 from . import part_width
@@ -101,13 +101,9 @@ def attend_kernel(
             seen &= (keys[None, :] >= first[:, None]) & (keys[None, :] < stop[:, None])
         scores = tl.where(seen, scores, -INF)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        decay, weights = tl.exp(row_max - new_max)[:, None], tl.exp(scores - new_max[:, None])
-        row_max = new_max
-        row_sums = row_sums * decay + (
-            weights if ROWS == 16 else tl.sum(weights, 1, keep_dims=True)
-        )
-        acc = dot(weights, v, acc * decay)
+        row_max, decay, weights = softmax_step(scores, row_max)
+        added = weights if ROWS == 16 else tl.sum(weights, 1, keep_dims=True)
+        row_sums, acc = row_sums * decay[:, None] + added, dot(weights, v, acc * decay[:, None])
 
     if pages is not None:
         broken |= _lacks_a_page(pages, batch, tl.cdiv(end, PAGE_SIZE))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..interface import Scoring, accum_dtype
+from ...planning.spec import accum_dtype
+from ..interface import Scoring
 from ..merge import merge_rows
 from ..torch import exponentiate, product
 from . import Result, Share

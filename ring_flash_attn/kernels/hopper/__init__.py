@@ -1,24 +1,27 @@
 """The `hopper` back end: Gluon kernels for sm_90, with TMA, wgmma and warp specialisation."""
 
 import torch
-from torch import Tensor
 
+from ...planning.spec import Shape
 from ..interface import Scoring
-from ..launch import card, readable
-from ..triton import delta
+from ..launch import card
+from ..triton import delta, move
 from .backward import backward
 from .forward import forward
 
-__all__ = ["backward", "delta", "forward", "readable", "refusal"]
+__all__ = ["backward", "delta", "forward", "move", "refusal"]
 
 
-def refusal(q: Tensor, v: Tensor, scoring: Scoring, deterministic: bool) -> str | None:
-    if card(q.device).capability != (9, 0):
-        return f"needs an sm_90 GPU, and q is on {q.device}"
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"has no {q.dtype}"
-    if q.shape[-1] % 8 or v.shape[-1] % 8:  # TMA moves whole multiples of 16 bytes.
-        return f"needs head sizes that are multiples of 8, not {q.shape[-1]} and {v.shape[-1]}"
+def refusal(
+    device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
+) -> str | None:
+    head_dim, v_head_dim = shape.head_dim, shape.v_head_dim
+    if card(device).capability != (9, 0):
+        return f"needs an sm_90 GPU, and q is on {device}"
+    if shape.dtype not in (torch.bfloat16, torch.float16):
+        return f"has no {shape.dtype}"
+    if head_dim % 8 or v_head_dim % 8:  # TMA moves whole multiples of 16 bytes.
+        return f"needs head sizes that are multiples of 8, not {head_dim} and {v_head_dim}"
     if scoring.scale < 1e-30:  # The mask and the maximum are applied before the scale.
         return f"needs a positive scale, not {scoring.scale}"
     if scoring.slopes is not None:

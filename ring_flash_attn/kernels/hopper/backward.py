@@ -10,7 +10,6 @@ the fp32 sum by TMA. The order of those additions varies, so dQ is not bitwise r
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -23,13 +22,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...planning.spans import Block
 from ..device import INF, Tile, find_work
-from ..interface import Saved, Scoring
-from ..launch import card, key_gradients
-from ..upload import tiling, work_table
-from .launcher import Launcher
+from ..interface import Operands, Scoring
+from ..launch import Launch, card
+from ..tables import Tables
+from ..triton.binding import bind
+from ..triton.owners import with_owners
 from .pipes import Pipe, claim, load, make_barriers, make_pipe, make_slots, release, take
 from .tiles import (
     COMPUTE_REGISTERS,
+    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
@@ -51,17 +52,11 @@ from .versions import sync_threads, tma_add
 from .walk import Walk, advance, plan_walk
 
 
-def backward(
-    saved: Saved,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-) -> None:
-    (batch, query_count, heads, head_dim), v_head_dim = saved.q.shape, v.shape[3]
+def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+    (batch, query_count, heads, head_dim), (_, key_count, kv_heads, v_head_dim) = (
+        x.q.shape,
+        x.v.shape,
+    )
     width, v_width, keys, queries = max(padded(head_dim), 64), padded(v_head_dim), 128, 64
     if max(width, v_width) > 128:
         width, v_width, keys, queries = max(width, 128), max(v_width, 128), 64, 32
@@ -69,24 +64,23 @@ def backward(
         queries = 128
     dq_tile = (queries // 2, width) if width == 64 else (queries, width // 2)
 
-    spans, group = block.spans.transposed, heads // k.shape[2]
-    table, edges, tiles = work_table(spans, keys, k.device, skip_idle=False)
-    lines = tiling(spans, keys)
+    table, edges, tiles = tables.work(block.spans.transposed, keys, skip_idle=False)
+    lines = tables.tiling(block.spans.transposed, keys)
     # Owners that go through the table together. One shares the L2 best, but uneven tiles need more
     # of them, so that the longest start first.
     side_by_side = 1 if lines.even else 8
-    with key_gradients(dk, dv, group, lines.busy) as results:
-        owners = results[0].shape[2]
-        _launch(
+
+    def launch(x: Operands) -> Launch:
+        owners = x.dk.shape[2]
+        return bind(
+            _backward_kernel,
             tiles * batch * owners,
-            describe(saved.q, queries, width),
-            describe(saved.dout, queries, v_width),
-            describe(k, keys, width),
-            describe(v, keys, v_width),
-            describe(dq, *dq_tile),
-            *results,
-            saved.lse,
-            saved.delta,
+            describe(x.q, queries, width),
+            describe(x.dout, queries, v_width),
+            describe(x.k, keys, width),
+            describe(x.v, keys, v_width),
+            describe(x.dq, *dq_tile),
+            *(x.dk, x.dv, x.lse, x.delta),
             scoring.scale,
             (scoring.softcap or scoring.scale) * LOG2E.value,
             scoring.scale / scoring.softcap if scoring.softcap else None,
@@ -94,18 +88,21 @@ def backward(
             edges,
             tiles,
             query_count,
-            k.shape[1],
+            key_count,
             heads,
-            group,
+            heads // kv_heads,
             owners,
             side_by_side,
-            card(k.device).multiprocessors,
+            card(tables.device).multiprocessors,
             HEAD_DIM=head_dim,
             V_HEAD_DIM=v_head_dim,
+            **LAUNCH_OPTIONS,
         )
 
+    return with_owners(x, lines, tables.device, launch)
 
-class Job(NamedTuple):
+
+class KeyTile(NamedTuple):
     """`scale_log2` and `inner` are as in the forward."""
 
     tile: Any
@@ -140,10 +137,7 @@ class Results(NamedTuple):
     key_count: Any
 
 
-_COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners", "side_by_side", "wave"]
-
-
-@gluon.jit(do_not_specialize=_COUNTS)
+@gluon.jit
 def _backward_kernel(
     q_desc,
     dout_desc,
@@ -189,7 +183,7 @@ def _backward_kernel(
         ds=Pipe(ds_slots, make_barriers(2, 2), make_barriers(2, 2)),
         dq=make_slots(dq_desc, 2),
     )
-    job = Job(tile, edges, scale, scale_log2, inner)
+    work = KeyTile(tile, edges, scale, scale_log2, inner)
     first = batch.to(gl.int64) * key_count * owners + owner
     results = Results(dq_desc, dk, dv, first, owners, key_count)
     descs = (q_desc, dout_desc, k_desc, v_desc)
@@ -198,16 +192,13 @@ def _backward_kernel(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_compute, (job, walk, shared, results, gl.constexpr(0), HEAD_DIM, V_HEAD_DIM)),
-            (_compute, (job, walk, shared, results, gl.constexpr(1), HEAD_DIM, V_HEAD_DIM)),
+            (_compute, (work, walk, shared, results, gl.constexpr(0), HEAD_DIM, V_HEAD_DIM)),
+            (_compute, (work, walk, shared, results, gl.constexpr(1), HEAD_DIM, V_HEAD_DIM)),
             (_load, (tile.row, walk.first_head // group, walk, shared, descs, statistics)),
         ],
         [4, 1],
         [COMPUTE_REGISTERS, LOADER_REGISTERS],
     )
-
-
-_launch = Launcher(_backward_kernel)
 
 
 @gluon.jit
@@ -239,7 +230,13 @@ def _load(key, kv_head, walk, shared, descs, statistics):
 
 @gluon.jit
 def _compute(
-    job, walk, shared, results, HALF: gl.constexpr, HEAD_DIM: gl.constexpr, V_HEAD_DIM: gl.constexpr
+    work,
+    walk,
+    shared,
+    results,
+    HALF: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    V_HEAD_DIM: gl.constexpr,
 ):
     QUERIES: gl.constexpr = shared.lse.shape[1]
     DTYPE: gl.constexpr = shared.k.dtype
@@ -250,9 +247,9 @@ def _compute(
     FIRST_KEY: gl.constexpr = HALF // PARTS * ROWS
 
     # Shared memory is the busiest unit, so half of V stays in what registers are left.
-    HOLD_V: gl.constexpr = PARTS == 1 and shared.v.shape[2] == 128 and job.inner is None
+    HOLD_V: gl.constexpr = PARTS == 1 and shared.v.shape[2] == 128 and work.inner is None
 
-    tile = job.tile
+    tile = work.tile
     if HALF == 1:
         tile, walk = Tile(*_uniform(tile)), Walk(*_uniform(walk))
     keys = tile.row + FIRST_KEY + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(QUERIES)))
@@ -277,18 +274,18 @@ def _compute(
         else:
             dp = warpgroup_mma(v, dout.permute((1, 0)), blank, use_acc=False, is_async=True)
         s = warpgroup_mma_wait(2 if HOLD_V else 1, deps=[s])
-        if job.inner is not None:
-            s = tanh(s * job.inner)
+        if work.inner is not None:
+            s = tanh(s * work.inner)
         if (query < tile.clear_start) | (query > tile.clear_stop - QUERIES):
-            first, stop = load_spans(job.edges, keys + opaque_zero(step))
+            first, stop = load_spans(work.edges, keys + opaque_zero(step))
             s = masked(s, first - query, stop - query)
         # As in `softmax._step`, a branch keeps the wait for dP behind the exponentials. With a cap
         # it would spill, and is compiled out.
         p = s
-        if tile.row >= 0 if job.inner is None else True:
-            p = gl.exp2(s * job.scale_log2 - shared.lse.index(step & 1).load(PER_QUERY)[None, :])
+        if tile.row >= 0 if work.inner is None else True:
+            p = gl.exp2(s * work.scale_log2 - shared.lse.index(step & 1).load(PER_QUERY)[None, :])
         # The derivative of tanh. The floor is for masked scores, where 0 * -inf would be NaN.
-        slope = p if job.inner is None else p * gl.maximum(1.0 - s * s, 0.0)
+        slope = p if work.inner is None else p * gl.maximum(1.0 - s * s, 0.0)
         dp = warpgroup_mma_wait(0, deps=[dp])
         delta = shared.delta.index(step & 1).load(PER_QUERY)
         ds = (slope * (dp - delta[None, :])).to(DTYPE)
@@ -319,7 +316,7 @@ def _compute(
     vectors, live = results.first + keys.to(gl.int64) * results.owners, keys < results.key_count
     K_SKIP: gl.constexpr = PART * dk.shape[1]
     V_SKIP: gl.constexpr = PART * dv.shape[1]
-    store_rows(dk * job.scale, results.dk + vectors * HEAD_DIM + K_SKIP, live, HEAD_DIM - K_SKIP)
+    store_rows(dk * work.scale, results.dk + vectors * HEAD_DIM + K_SKIP, live, HEAD_DIM - K_SKIP)
     store_rows(dv, results.dv + vectors * V_HEAD_DIM + V_SKIP, live, V_HEAD_DIM - V_SKIP)
     tma.store_wait(0)
 

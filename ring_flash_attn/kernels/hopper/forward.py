@@ -12,23 +12,22 @@ nothing, and the same program sweeps again for it with the usual running maximum
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ...planning.spans import Block
 from ..device import INF, find_work, merge
-from ..interface import Scoring
-from ..upload import work_table
+from ..interface import Operands, Scoring
+from ..launch import Launch, card
+from ..tables import Tables
+from ..triton.binding import bind
 from .bundles import bundles
-from .launcher import Launcher
 from .pipes import fill, make_barriers, make_pipe, release, retire_barriers, retire_pipe, take
 from .softmax import attend
 from .tiles import (
     COMPUTE_REGISTERS,
+    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
@@ -49,37 +48,24 @@ SAFE_SUM = gl.constexpr(2.0**64)
 RUNNING, FROZEN, REDO = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    carry: bool,
-) -> None:
-    (batch, queries, heads, head_dim), (*_, kv_heads, v_head_dim), device = (
-        q.shape,
-        v.shape,
-        q.device,
-    )
+def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool) -> Launch:
+    (batch, queries, heads, head_dim), (*_, kv_heads, v_head_dim) = x.q.shape, x.v.shape
     width, v_width = padded(head_dim), padded(v_head_dim)
     narrow = max(width, v_width) <= 128
     keys, batch_heads, group = 128 if narrow else 64, batch * heads, heads // kv_heads
-    table, edges, tiles = work_table(block.spans, 2 * _ROWS, device, skip_idle=carry)
-    bundle, side_by_side = bundles(
-        block.spans, (2 * _ROWS, keys), tiles, batch_heads, group, device
-    )
-    _launch(
+    table, edges, tiles = tables.work(block.spans, 2 * _ROWS, skip_idle=carry)
+    lines, slots = tables.tiling(block.spans, 2 * _ROWS).table, card(tables.device).multiprocessors
+    bundle, side_by_side = bundles(lines[:tiles], keys, batch_heads, group, slots)
+    return bind(
+        _forward_kernel,
         tiles * -(-batch_heads // bundle),
-        describe(q, _ROWS, width),
-        describe(k, keys, width),
-        describe(v, keys, v_width),
+        describe(x.q, _ROWS, width),
+        describe(x.k, keys, width),
+        describe(x.v, keys, v_width),
         # Wide heads leave no shared memory for the old output, which is then read directly.
-        describe(out, _ROWS, v_width) if carry and narrow else None,
-        out,
-        lse,
+        describe(x.out, _ROWS, v_width) if carry and narrow else None,
+        x.out,
+        x.lse,
         None if carry else scoring.sinks,
         (scoring.softcap or scoring.scale) * LOG2E.value,
         scoring.scale / scoring.softcap if scoring.softcap else None,
@@ -94,7 +80,8 @@ def forward(
         side_by_side,
         V_HEAD_DIM=v_head_dim,
         CARRY=carry,
-        FREEZE=q.dtype == torch.bfloat16,
+        FREEZE=x.q.dtype == torch.bfloat16,
+        **LAUNCH_OPTIONS,
     )
 
 
@@ -107,7 +94,7 @@ class Inputs(NamedTuple):
     old: Any
 
 
-class Job(NamedTuple):
+class QueryTile(NamedTuple):
     """A weight is 2 ** (scale_log2 * x), where x is the product or tanh(inner * product)."""
 
     tile: Any
@@ -128,18 +115,7 @@ class Results(NamedTuple):
     failed: Any  # For each row, the heads in which the frozen sweep stored nothing.
 
 
-@gluon.jit(
-    do_not_specialize=[
-        "tiles",
-        "query_count",
-        "heads",
-        "group",
-        "batch_heads",
-        "bundle",
-        "side_by_side",
-    ],
-    do_not_specialize_on_alignment=["sinks"],
-)
+@gluon.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
     q_desc,
     k_desc,
@@ -165,21 +141,20 @@ def _forward_kernel(
 ):
     tile, number = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     steps = gl.maximum(gl.cdiv(tile.stop - tile.start, k_desc.block_shape[2]), 1)
-    job = Job(tile, steps, number * bundle, heads, group, scale_log2, inner, edges, query_count)
-    # A set of heads is a word, whose lowest bit stands for the job's first.
-    todo = (1 << gl.minimum(bundle, batch_heads - job.first)) - 1
+    work = QueryTile(
+        tile, steps, number * bundle, heads, group, scale_log2, inner, edges, query_count
+    )
+    # A set of heads is a word, whose lowest bit stands for the program's first.
+    todo = (1 << gl.minimum(bundle, batch_heads - work.first)) - 1
 
     failed = gl.allocate_shared_memory(gl.int32, [2, ROWS], SHARED_VECTOR)
     descs, results = Inputs(q_desc, k_desc, v_desc, old_desc), Results(out, lse, sinks, failed)
-    _sweep(job, todo, descs, results, V_HEAD_DIM, CARRY, FROZEN if FREEZE else RUNNING)
+    _sweep(work, todo, descs, results, V_HEAD_DIM, CARRY, FROZEN if FREEZE else RUNNING)
     if FREEZE:
         FLAGS: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
         todo = gl.reduce(failed.index(0).load(FLAGS) | failed.index(1).load(FLAGS), 0, _union)
         if todo != 0:
-            _sweep(job, todo, descs, results, V_HEAD_DIM, CARRY, REDO)
-
-
-_launch = Launcher(_forward_kernel)
+            _sweep(work, todo, descs, results, V_HEAD_DIM, CARRY, REDO)
 
 
 @gluon.jit
@@ -188,14 +163,14 @@ def _union(a, b):
 
 
 @gluon.jit
-def _first_of(job, todo):
+def _first_of(work, todo):
     bit = gl.inline_asm_elementwise("bfind.u32 $0, $1;", "=r,r", [todo & -todo], gl.int32, True, 1)
-    return job.first + bit
+    return work.first + bit
 
 
 @gluon.jit
 def _sweep(
-    job, todo, descs, results, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
+    work, todo, descs, results, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
 ):
     """One pass over the keys of some heads. The pipes of q and old have a slot for each half."""
     old = None if descs.old is None else make_pipe(descs.old, 1)
@@ -204,9 +179,15 @@ def _sweep(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_compute, (job, todo, pipes, turn, results, gl.constexpr(0), V_HEAD_DIM, CARRY, KIND)),
-            (_compute, (job, todo, pipes, turn, results, gl.constexpr(1), V_HEAD_DIM, CARRY, KIND)),
-            (_load, (job, todo, pipes, descs)),
+            (
+                _compute,
+                (work, todo, pipes, turn, results, gl.constexpr(0), V_HEAD_DIM, CARRY, KIND),
+            ),
+            (
+                _compute,
+                (work, todo, pipes, turn, results, gl.constexpr(1), V_HEAD_DIM, CARRY, KIND),
+            ),
+            (_load, (work, todo, pipes, descs)),
         ],
         [4, 1],
         [COMPUTE_REGISTERS, LOADER_REGISTERS],
@@ -217,27 +198,29 @@ def _sweep(
 
 
 @gluon.jit
-def _load(job, todo, pipes, descs):
+def _load(work, todo, pipes, descs):
     done = 0
     while todo != 0:
-        batch_head = _first_of(job, todo)
-        batch, head = batch_head // job.heads, batch_head % job.heads
+        batch_head = _first_of(work, todo)
+        batch, head = batch_head // work.heads, batch_head % work.heads
         for half in gl.static_range(2):
-            fill(pipes.q, 2 * done + half, descs.q, batch, head, job.tile.row + half * ROWS)
-        for step in range(job.steps):
-            key = job.tile.start + step * descs.k.block_shape[2]
-            fill(pipes.k, done * job.steps + step, descs.k, batch, head // job.group, key)
-            fill(pipes.v, done * job.steps + step, descs.v, batch, head // job.group, key)
+            fill(pipes.q, 2 * done + half, descs.q, batch, head, work.tile.row + half * ROWS)
+        for step in range(work.steps):
+            key = work.tile.start + step * descs.k.block_shape[2]
+            fill(pipes.k, done * work.steps + step, descs.k, batch, head // work.group, key)
+            fill(pipes.v, done * work.steps + step, descs.v, batch, head // work.group, key)
         if descs.old is not None:  # It arrives while the last tiles are computed.
             for half in gl.static_range(2):
-                fill(pipes.old, 2 * done + half, descs.old, batch, head, job.tile.row + half * ROWS)
+                fill(
+                    pipes.old, 2 * done + half, descs.old, batch, head, work.tile.row + half * ROWS
+                )
         todo &= todo - 1
         done += 1
 
 
 @gluon.jit
 def _compute(
-    job,
+    work,
     todo,
     pipes,
     turn,
@@ -248,24 +231,24 @@ def _compute(
     KIND: gl.constexpr,
 ):
     PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(pipes.k.slots.shape[1]))
-    rows = job.tile.row + HALF * ROWS + gl.arange(0, ROWS, PER_ROW)
-    first, stop = load_spans(job.edges, rows)
-    spans = (first - job.tile.start, stop - job.tile.start)
+    rows = work.tile.row + HALF * ROWS + gl.arange(0, ROWS, PER_ROW)
+    first, stop = load_spans(work.edges, rows)
+    spans = (first - work.tile.start, stop - work.tile.start)
     failed = gl.zeros([ROWS], gl.int32, PER_ROW)
     if KIND == REDO:
         failed = results.failed.index(HALF).load(PER_ROW)
 
     done = 0
     while todo != 0:
-        batch_head, live = _first_of(job, todo), rows < job.query_count
-        lse_ptr = results.lse + batch_head.to(gl.int64) * job.query_count + rows
+        batch_head, live = _first_of(work, todo), rows < work.query_count
+        lse_ptr = results.lse + batch_head.to(gl.int64) * work.query_count + rows
         old_lse = gl.full([ROWS], -INF, gl.float32, PER_ROW)
         if CARRY:
             old_lse = gl.load(lse_ptr, live, -INF)
         elif results.sinks is not None:
-            old_lse = gl.maximum(old_lse, gl.load(results.sinks + batch_head % job.heads))
+            old_lse = gl.maximum(old_lse, gl.load(results.sinks + batch_head % work.heads))
 
-        acc, row_max, row_sum = attend(job, pipes, turn, spans, done, HALF, KIND == FROZEN)
+        acc, row_max, row_sum = attend(work, pipes, turn, spans, done, HALF, KIND == FROZEN)
 
         # Exactly one sweep stores each row, so a failed try never reaches the carried state.
         if KIND == FROZEN:
@@ -278,8 +261,8 @@ def _compute(
 
         new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
         gl.store(lse_ptr, lse, live)
-        tokens = (batch_head // job.heads).to(gl.int64) * job.query_count + rows
-        starts = results.out + (tokens * job.heads + batch_head % job.heads) * V_HEAD_DIM
+        tokens = (batch_head // work.heads).to(gl.int64) * work.query_count + rows
+        starts = results.out + (tokens * work.heads + batch_head % work.heads) * V_HEAD_DIM
         acc *= along_rows(new_factor, acc)
         if CARRY:
             if pipes.old is None:

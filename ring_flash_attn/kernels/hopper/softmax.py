@@ -14,7 +14,7 @@ from .tiles import ROWS, along_rows, as_operand, left_operand, masked, opaque_ze
 
 
 @gluon.jit
-def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constexpr):
+def attend(work, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constexpr):
     """Per row: sum(p * v), row_max and sum(p), where p = 2 ** (score in log2 units - row_max).
 
     `done` heads have gone through the pipes before. `spans` count from the tile's first key.
@@ -22,7 +22,7 @@ def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constex
     KEYS: gl.constexpr = pipes.k.slots.shape[1]
     V_WIDTH: gl.constexpr = pipes.v.slots.shape[2]
     HOLD_Q: gl.constexpr = KEYS == 128  # Wide heads need the registers for the output.
-    tile, before = job.tile, done * job.steps
+    tile, before = work.tile, done * work.steps
     q = take(pipes.q, 2 * done + HALF)
     if HOLD_Q:
         q = q.load(left_operand(KEYS))
@@ -31,24 +31,24 @@ def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constex
     if HOLD_Q:
         release(pipes.q, 2 * done + HALF)
     release(pipes.k, before)
-    s = _cap_and_mask(s, job, spans, opaque_zero(done))
-    row_max = gl.maximum(gl.max(s, 1) * job.scale_log2, NO_MAX)
-    p = gl.exp2(s * job.scale_log2 - row_max[:, None])
+    s = _cap_and_mask(s, work, spans, opaque_zero(done))
+    row_max = gl.maximum(gl.max(s, 1) * work.scale_log2, NO_MAX)
+    p = gl.exp2(s * work.scale_log2 - row_max[:, None])
     # P stays in fp32 until its product. Carried in 16 bits, it would take a register for each half.
     state = (zeros(ROWS, V_WIDTH), p, row_max, _thread_sums(p))
 
     # After `lead` steps every span has begun, so every row that has keys has a real maximum.
-    lead = (tile.clear_start - tile.start) // KEYS + 1 if FREEZE else job.steps
+    lead = (tile.clear_start - tile.start) // KEYS + 1 if FREEZE else work.steps
     for step in range(1, lead):
-        state = _step(state, q, job, pipes, turn, spans, done, step, HALF, True)
+        state = _step(state, q, work, pipes, turn, spans, done, step, HALF, True)
     if FREEZE:
-        for step in range(lead, job.steps):
-            state = _step(state, q, job, pipes, turn, spans, done, step, HALF, False)
+        for step in range(lead, work.steps):
+            state = _step(state, q, work, pipes, turn, spans, done, step, HALF, False)
     if not HOLD_Q:
         release(pipes.q, 2 * done + HALF)
 
     acc, p, row_max, row_sums = state
-    p, last = as_operand(p, q.dtype, V_WIDTH), before + job.steps - 1
+    p, last = as_operand(p, q.dtype, V_WIDTH), before + work.steps - 1
     acc = warpgroup_mma(p, take(pipes.v, last), acc, is_async=True)
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout, assert_trivial=True)
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
@@ -57,10 +57,12 @@ def attend(job, pipes, turn, spans, done, HALF: gl.constexpr, FREEZE: gl.constex
 
 
 @gluon.jit
-def _step(state, q, job, pipes, turn, spans, done, step, HALF: gl.constexpr, RESCALE: gl.constexpr):
+def _step(
+    state, q, work, pipes, turn, spans, done, step, HALF: gl.constexpr, RESCALE: gl.constexpr
+):
     """This step's scores and softmax, beside the previous step's product with V."""
     acc, p, row_max, row_sums = state
-    p, now = as_operand(_round_now(p, q), q.dtype, acc.shape[1]), done * job.steps + step
+    p, now = as_operand(_round_now(p, q), q.dtype, acc.shape[1]), done * work.steps + step
     k = take(pipes.k, now)
     # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
     # first step takes no turn.
@@ -70,16 +72,16 @@ def _step(state, q, job, pipes, turn, spans, done, step, HALF: gl.constexpr, RES
     mbarrier.arrive(turn.index(1 - HALF))
     s = warpgroup_mma_wait(1, deps=[s])
     release(pipes.k, now)
-    s = _cap_and_mask(s, job, spans, step)
+    s = _cap_and_mask(s, work, spans, step)
 
     # Always true, which the compiler cannot know. Without a branch here, ptxas moves the wait for
     # P V above the softmax, and the two no longer overlap.
     old_max = row_max
-    if job.tile.row >= 0:
+    if work.tile.row >= 0:
         if RESCALE:
-            row_max = gl.maximum(row_max, gl.max(s, 1) * job.scale_log2)
+            row_max = gl.maximum(row_max, gl.max(s, 1) * work.scale_log2)
             row_sums *= along_rows(gl.exp2(old_max - row_max), row_sums)
-        s = gl.exp2(s * job.scale_log2 - row_max[:, None])
+        s = gl.exp2(s * work.scale_log2 - row_max[:, None])
         row_sums += _thread_sums(s)
 
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
@@ -103,10 +105,10 @@ def _start_scores(q, k):
 
 
 @gluon.jit
-def _cap_and_mask(s, job, spans, step):
-    if job.inner is not None:
-        s = tanh(s * job.inner)
-    tile, key = job.tile, step * s.shape[1]
+def _cap_and_mask(s, work, spans, step):
+    if work.inner is not None:
+        s = tanh(s * work.inner)
+    tile, key = work.tile, step * s.shape[1]
     if (key < tile.clear_start - tile.start) | (key > tile.clear_stop - tile.start - s.shape[1]):
         s = masked(s, spans[0] - key, spans[1] - key)
     return s

@@ -2,14 +2,14 @@
 
 import functools
 import math
+from typing import Any
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..device import INF
-from ..launch import readable_with_strides
+from ..launch import Memory, Ref, outer_strides
 
 ROWS = gl.constexpr(64)  # The rows of one warpgroup's matrix product.
 LOG2E = gl.constexpr(math.log2(math.e))
@@ -32,19 +32,41 @@ def padded(head_dim: int) -> int:
     return max(32, 1 << (head_dim - 1).bit_length())
 
 
+class _Placed:
+    """A descriptor at one call's address. It stands for its own tensor too."""
+
+    __slots__ = "address", "described", "padding", "shape", "strides"
+
+    def __init__(self, described: "Descriptor", memory: Memory) -> None:
+        self.address, self.described = described.base.address(memory), described
+        self.shape, self.strides, self.padding = described.shape, described.strides, "zero"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.described, name)
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    base = property(lambda self: self)
+
+
 class Descriptor(TensorDescriptor):
+    """Of a Ref. Only its address changes from call to call."""
+
     def __post_init__(self) -> None:
-        """`describe` meets Triton's conditions already, and checking them is half of a launch."""
+        """`describe` meets Triton's conditions already, and checking them is slow."""
+
+    def address(self, memory: Memory) -> _Placed:
+        return _Placed(self, memory)
 
 
-def describe(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+def describe(x: Ref, rows: int, columns: int) -> TensorDescriptor:
     """For tiles of one head, addressed as (batch row, head, token, column)."""
-    x, (by_batch, by_token, by_head) = readable_with_strides(x)
+    by_batch, by_token, by_head = outer_strides(x)
     batch, tokens, heads, head_dim = x.shape
     shape, strides = [batch, heads, tokens, head_dim], [by_batch, by_head, by_token, 1]
-    return Descriptor(
-        x, shape, strides, [1, 1, rows, columns], _described(columns, x.element_size())
-    )
+    layout = _described(columns, x.dtype.itemsize)
+    return Descriptor(x, shape, strides, [1, 1, rows, columns], layout)
 
 
 @gluon.constexpr_function

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...planning.chunks import Pieces
 from ...planning.spans import Spans
-from ..interface import Saved
+from ..interface import Operands
+from ..tables import Tables
 
 
 class Readers(NamedTuple):
@@ -49,26 +50,25 @@ class Task(NamedTuple):
     readers: Readers
     scale: float
     deterministic: bool
+    tables: Tables
 
 
 class Sparse(Protocol):
     """A module with these functions. None of them gets empty tensors or pieces."""
 
-    def add_up(self, k: Tensor, pieces: Pieces, sums: Tensor) -> None:
+    def add_up(self, k: Tensor, pieces: Pieces, sums: Tensor, tables: Tables) -> None:
         """Write each piece's sum of keys into the fp64 `sums`: [batch, chunks, K/V heads, ...]."""
 
-    def select(self, q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
+    def select(
+        self, q: Tensor, means: Tensor, candidates: Spans, slots: int, tables: Tables
+    ) -> Tensor:
         """Each query's best chunks, as int32 [K/V heads, batch, tokens, group, slots].
 
         A slot that stays empty holds the number of chunks. The order of the slots is free.
         """
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, task: Task, out: Tensor, lse: Tensor
-    ) -> None:
+    def forward(self, x: Operands, task: Task) -> None:
         """Merge the pieces into their readers' wide `out` and `lse`."""
 
-    def backward(
-        self, saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
-    ) -> None:
+    def backward(self, x: Operands, task: Task) -> None:
         """Add to three wide gradients, of which `dq` lacks the factor `scale`."""

@@ -9,27 +9,27 @@ from torch import Tensor
 
 from ...planning.chunks import Pieces
 from ...planning.spans import Spans
-from ..interface import Saved
+from ..interface import Operands
 from ..merge import merge_rows
+from ..tables import Tables
 from ..torch import KEYS, QUERIES, matmul
-from ..upload import tiling, work_table
 from .interface import Task
 
 _GATHERED = 1024  # Queries in a tile.
 
 
-def add_up(k: Tensor, pieces: Pieces, sums: Tensor) -> None:
+def add_up(k: Tensor, pieces: Pieces, sums: Tensor, tables: Tables) -> None:
     for chunk, first, stop in pieces.table.tolist():
         sums[:, chunk] = k[:, first:stop].sum(1, dtype=sums.dtype)
 
 
-def select(q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
+def select(q: Tensor, means: Tensor, candidates: Spans, slots: int, tables: Tables) -> Tensor:
     count, kv_heads = means.shape[1:3]
     q, means = q.unflatten(2, (kv_heads, -1)).movedim(2, 0), means.permute(2, 0, 3, 1)
     chosen = q.new_full((*q.shape[:4], slots), count, dtype=torch.int32)
-    _, edges, _ = work_table(candidates, QUERIES, q.device, skip_idle=False)
+    _, edges, _ = tables.work(candidates, QUERIES, skip_idle=False)
 
-    for row, start, stop, _, _ in tiling(candidates, QUERIES).table.tolist():
+    for row, start, stop, _, _ in tables.tiling(candidates, QUERIES).table.tolist():
         rows = slice(row, min(row + QUERIES, q.shape[2]))
         queries, (first, last) = q[:, :, rows].to(means.dtype), edges[rows, None].split(1, 2)
         best = means.new_full(chosen[:, :, rows].shape, -torch.inf)
@@ -45,7 +45,8 @@ def select(q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
     return chosen
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, out: Tensor, lse: Tensor) -> None:
+def forward(x: Operands, task: Task) -> None:
+    q, k, v, out, lse = x[:5]
     lse = lse.mT[..., None]
     for rows, keys in _tiles(task, q.shape[2]):
         scores = matmul(q[rows].to(out.dtype), k[keys].to(out.dtype).T).mul_(task.scale)
@@ -53,9 +54,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, out: Tensor, lse: Tenso
         out[rows], lse[rows] = merge_rows(out[rows], lse[rows], part, scores.logsumexp(1, True))
 
 
-def backward(
-    saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
-) -> None:
+def backward(saved: Operands, task: Task) -> None:
+    k, v, dq, dk, dv = saved.k, saved.v, saved.dq, saved.dk, saved.dv
     lse, delta = saved.lse.mT[..., None], saved.delta.mT[..., None]
     for rows, keys in _tiles(task, dq.shape[2]):
         tiles = saved.q[rows], saved.dout[rows], k[keys], v[keys]

@@ -4,84 +4,77 @@ That computes the weights twice, but every result has one owner: no atomics, and
 every run.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...planning.spans import Block
 from ..device import INF, find_work
-from ..interface import Saved, Scoring
-from ..launch import key_gradients
-from ..upload import tiling, work_table
+from ..interface import Operands, Scoring
+from ..launch import Launch, in_turn
+from ..tables import Tables
+from .binding import bind
+from .owners import with_owners
 from .scores import Place, boosted, dropped, features, load_spans, masked, per_query, scores_of
 from .tiles import configure, dot, key_kernels, load_tile, result_tile, view, zeros
 
-_DELTA_ROWS = 32
-_COUNTS = ["tiles", "query_count", "key_count", "heads", "group", "owners"]
+_DELTA_ROWS = tl.constexpr(32)
 
 
-def delta(out: Tensor, dout: Tensor) -> Tensor:
-    batch, queries, heads, head_dim = out.shape
-    result = out.new_empty((batch, heads, queries), dtype=torch.float32)
-    if result.numel():
-        tiles = triton.cdiv(queries, _DELTA_ROWS)
-        _delta_kernel[(tiles * batch * heads,)](
-            view(out), view(dout), result, tiles, queries, heads, _DELTA_ROWS, head_dim
-        )
-    return result
+def delta(x: Operands) -> Launch:
+    batch, queries, heads, v_head_dim = x.out.shape
+    tiles, head_dim = triton.cdiv(queries, _DELTA_ROWS.value), x.dq and x.dq.shape[3]
+    given = view(x.out), view(x.dout), x.dlse, x.delta, x.dq, tiles, queries, heads
+    return bind(_delta_kernel, tiles * batch * heads, *given, DIM=head_dim, V_DIM=v_head_dim)
 
 
-def backward(
-    saved: Saved,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-) -> None:
-    q, device = saved.q, saved.q.device
-    (batch, queries, heads, _), group = q.shape, q.shape[2] // k.shape[2]
-    views = map(view, (q, k, v, saved.dout))
-    inputs = *views, saved.lse, saved.delta, features(scoring, block, device)
-    counts = queries, k.shape[1], heads, group
+def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+    (batch, queries, heads, _), (_, keys, kv_heads, _), device = x.q.shape, x.k.shape, tables.device
+    inputs = *map(view, (x.q, x.k, x.v, x.dout)), x.lse, x.delta, features(scoring, block, tables)
+    counts = queries, keys, heads, heads // kv_heads
+    config, options = configure("dq", x.q, x.v, device)
+    work = tables.work(block.spans, config.rows, skip_idle=True)
+    dq = bind(_dq_kernel, work[2] * batch * heads, *inputs, x.dq, *work, *counts, **options)
 
-    config, options = configure("dq", q, v)
-    table, edges, tiles = work_table(block.spans, config.rows, device, skip_idle=True)
-    _dq_kernel[(tiles * batch * heads,)](*inputs, dq, table, edges, tiles, *counts, **options)
+    spans = block.spans.transposed
+    kernels = {name: configure(name, x.q, x.v, device) for name in key_kernels(x.q, x.v, device)}
 
-    spans, kernels = block.spans.transposed, key_kernels(q, v)
-    busy = tiling(spans, configure(kernels[0], q, v)[0].rows).busy
-    with key_gradients(dk, dv, group, busy) as (dk, dv):
-        owners = dk.shape[2]
-        for kernel in kernels:
-            config, options = configure(kernel, q, v)
-            table, edges, tiles = work_table(spans, config.rows, device, skip_idle=False)
-            results = dk if "dk" in kernel else None, dv if "dv" in kernel else None
-            _dkdv_kernel[(tiles * batch * owners,)](
-                *inputs, *results, table, edges, tiles, *counts, owners, **options
-            )
+    def key_gradients(x: Operands) -> Launch:
+        owners, launches = x.dk.shape[2], []
+        for name, (config, options) in kernels.items():
+            work = tables.work(spans, config.rows, skip_idle=False)
+            given = *inputs, x.dk if "dk" in name else None, x.dv if "dv" in name else None, *work
+            programs = work[2] * batch * owners
+            launches.append(bind(_dkdv_kernel, programs, *given, *counts, owners, **options))
+        return in_turn(*launches)
+
+    tiles = tables.tiling(spans, next(iter(kernels.values()))[0].rows)
+    return in_turn(dq, with_owners(x, tiles, device, key_gradients))
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit
 def _delta_kernel(
     out_view,
     dout_view,
+    dlse,
     result,
+    dq,
     tiles,
-    query_count,
+    queries,
     heads,
-    ROWS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
 ):
     head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
-    batch, rows = rest // tiles, rest % tiles * ROWS + tl.arange(0, ROWS)
-    out = load_tile(out_view, batch, head, rows, query_count, HEAD_DIM).to(tl.float32)
-    dout = load_tile(dout_view, batch, head, rows, query_count, HEAD_DIM).to(tl.float32)
-    result += (batch * heads + head).to(tl.int64) * query_count
-    tl.store(result + rows, tl.sum(out * dout, 1), rows < query_count)
+    batch, rows = rest // tiles, rest % tiles * _DELTA_ROWS + tl.arange(0, _DELTA_ROWS)
+    out = load_tile(out_view, batch, head, rows, queries, V_DIM).to(tl.float32)
+    dout = load_tile(dout_view, batch, head, rows, queries, V_DIM).to(tl.float32)
+    at, delta = (batch * heads + head).to(tl.int64) * queries + rows, tl.sum(out * dout, 1)
+    if dlse is not None:
+        delta -= tl.load(dlse + at, rows < queries)
+    tl.store(result + at, delta, rows < queries)
+    if dq is not None:
+        tile, live = result_tile(dq, batch, head, rows, queries, heads, DIM)
+        tl.store(tile, zeros(_DELTA_ROWS, DIM), live)
 
 
 @triton.jit
@@ -91,7 +84,7 @@ def _row_statistics(lse_ptr, delta_ptr, at):
     return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit
 def _dq_kernel(
     q_view,
     k_view,
@@ -138,7 +131,7 @@ def _dq_kernel(
     tl.store(dq_ptr, tl.load(dq_ptr, live) + dq, live)
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit
 def _dkdv_kernel(
     q_view,
     k_view,

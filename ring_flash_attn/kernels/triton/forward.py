@@ -2,51 +2,36 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...planning.spans import Block
-from ..device import INF, NO_MAX, find_work, merge
-from ..interface import Scoring
-from ..upload import work_table
+from ..device import INF, NO_MAX, find_work, merge, softmax_step
+from ..interface import Operands, Scoring
+from ..launch import Launch
+from ..tables import Tables
+from .binding import bind
 from .scores import Place, boosted, dropped, features, load_spans, masked, scores_of
 from .tiles import configure, dot, load_tile, result_tile, view, zeros
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block: Block,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    carry: bool,
-) -> None:
-    batch, queries, heads, _ = q.shape
-    config, options = configure("forward", q, v)
-    table, edges, tiles = work_table(block.spans, config.rows, q.device, skip_idle=carry)
-    _forward_kernel[(tiles * batch * heads,)](
-        *map(view, (q, k, v)),
-        out,
-        lse,
-        None if carry else scoring.sinks,
-        features(scoring, block, q.device),
+def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool) -> Launch:
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
+    config, options = configure("forward", x.q, x.v, tables.device)
+    table, edges, tiles = tables.work(block.spans, config.rows, skip_idle=carry)
+    tensors = *map(view, (x.q, x.k, x.v)), x.out, x.lse, None if carry else scoring.sinks
+    work = (
+        features(scoring, block, tables),
         table,
         edges,
         tiles,
         queries,
-        k.shape[1],
+        keys,
         heads,
-        heads // k.shape[2],
-        CARRY=carry,
-        **options,
+        heads // kv_heads,
     )
+    return bind(_forward_kernel, tiles * batch * heads, *tensors, *work, CARRY=carry, **options)
 
 
-@triton.jit(
-    do_not_specialize=["tiles", "query_count", "key_count", "heads", "group"],
-    do_not_specialize_on_alignment=["sinks"],
-)
+@triton.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
     q_view,
     k_view,
@@ -85,9 +70,8 @@ def _forward_kernel(
         scores, _ = scores_of(dot(q, tl.trans(k)), f, at)
         scores = masked(scores, tile, start, COLUMNS, at.keys, first, stop)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        decay, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
-        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
+        row_max, decay, weights = softmax_step(scores, row_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
         acc = dot(dropped(weights, f, at), v, acc * decay[:, None])
 
     lse_ptr += batch_head.to(tl.int64) * query_count + rows

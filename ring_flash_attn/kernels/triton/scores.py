@@ -11,7 +11,8 @@ import triton.language as tl
 from ...planning.spans import Block
 from .. import dropout
 from ..device import INF
-from ..interface import Scoring, global_indices
+from ..interface import Scoring
+from ..tables import Tables
 
 _QUERY_SALT, _KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
 _SPARE_BITS = tl.constexpr(32 - dropout.RESOLUTION)
@@ -29,21 +30,19 @@ class Features(NamedTuple):
     threshold: Any = None
     boost: Any = None
     first_head: Any = None
+    all_heads: Any = None
 
 
-def features(scoring: Scoring, block: Block, device: Any) -> Features:
-    result = Features(scoring.scale, scoring.softcap or None, scoring.row_slopes(block))
+def features(scoring: Scoring, block: Block, tables: Tables) -> Features:
+    result = Features(scoring.scale, scoring.softcap or None)
     if scoring.slopes is not None or scoring.seed is not None:
-        query_index, key_index = global_indices(block, device)
-        result = result._replace(query_index=query_index, key_index=key_index)
+        queries, keys = tables.global_indices(block)
+        result = result._replace(query_index=queries, key_index=keys, first_head=scoring.first_head)
+    if scoring.slopes is not None:
+        result = result._replace(slopes=scoring.slopes, all_heads=scoring.slopes.shape[1])
     if scoring.seed is not None:
-        # As floats, which are exact here, because Triton compiles anew for some integer values.
-        result = result._replace(
-            seed=scoring.seed,
-            threshold=float(dropout.threshold(scoring.dropout_p)),
-            boost=1 / (1 - scoring.dropout_p),
-            first_head=float(scoring.first_head),
-        )
+        threshold, boost = dropout.threshold(scoring.dropout_p), 1 / (1 - scoring.dropout_p)
+        result = result._replace(seed=scoring.seed, threshold=threshold, boost=boost)
     return result
 
 
@@ -68,7 +67,8 @@ def scores_of(products, f, at):
         scores, slope = capped * f.softcap, 1.0 - capped * capped
     if f.slopes is not None:
         query, key = _global_indices(f, at)
-        scores -= per_query(f.slopes, at, 0.0) * tl.abs(query - key).to(tl.float32)
+        skipped = (at.batch * (f.all_heads - at.heads) + f.first_head).to(tl.int64) * at.query_count
+        scores -= per_query(f.slopes + skipped, at, 0.0) * tl.abs(query - key).to(tl.float32)
     return scores, slope
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import card, readable_with_strides
+from ..launch import Ref, card, outer_strides, readable
 
 
 class Config(NamedTuple):
@@ -53,18 +54,20 @@ def padded(head_dim: int) -> int:
     return max(16, 1 << (head_dim - 1).bit_length())
 
 
-def key_kernels(q: Tensor, v: Tensor) -> tuple[str, ...]:
+def key_kernels(q: Ref, v: Ref, device: torch.device) -> tuple[str, ...]:
     """At the widest, dK and dV crowd each other out of the registers, and get a kernel each."""
     if max(q.shape[3], v.shape[3]) > 128:
-        if q.element_size() == 4 or card(q.device).capability == (9, 0):
+        if q.dtype.itemsize == 4 or card(device).capability == (9, 0):
             return "dk", "dv"
     return ("dkdv",)
 
 
-def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
+def configure(
+    kernel: str, q: Tensor | Ref, v: Tensor | Ref, device: torch.device
+) -> tuple[Config, dict[str, Any]]:
     """A kernel's tile sizes, and the keyword arguments of its launch."""
-    head_dim, v_head_dim, single = q.shape[3], v.shape[3], q.element_size() == 4
-    gpu, width, config = card(q.device), max(64, padded(head_dim), padded(v_head_dim)), None
+    head_dim, v_head_dim, single = q.shape[3], v.shape[3], q.dtype.itemsize == 4
+    gpu, width, config = card(device), max(64, padded(head_dim), padded(v_head_dim)), None
     if gpu.capability == (9, 0):
         config = (_SINGLE_SM_90 if single else _HALF_SM_90).get(kernel, {}).get(width)
     if not config and not single and gpu.shared_memory >= 160 * 1024:
@@ -92,9 +95,9 @@ class View(NamedTuple):
     head: Any
 
 
-def view(x: Tensor) -> View:
-    x, strides = readable_with_strides(x)
-    return View(x, *(stride * x.element_size() for stride in strides))
+def view(x: Tensor | Ref) -> View:
+    x = readable(x) if isinstance(x, Tensor) else x
+    return View(x, *(stride * x.dtype.itemsize for stride in outer_strides(x)))
 
 
 @triton.jit

@@ -6,19 +6,17 @@ walks a stretch of the chunk's readers.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...interface import Saved
+from ...interface import Operands
 from ...triton.tiles import dot, load_tile, result_tile, view, zeros
 from ..interface import Task
-from .work import COUNTS, configure, cut, grid, inside_piece, load_job, load_queries
+from .work import COUNTS, configure, cut, grid, inside_piece, load_queries, load_stretch
 
 _STRETCH = 4096
 
 
-def backward(
-    saved: Saved, k: Tensor, v: Tensor, task: Task, dq: Tensor, dk: Tensor, dv: Tensor
-) -> None:
+def backward(saved: Operands, task: Task) -> None:
+    k, v, dq, dk, dv = saved.k, saved.v, saved.dq, saved.dk, saved.dv
     (batch, tokens, heads, _), listed = dq.shape, task.readers.queries
     views, group = [view(x) for x in (saved.q, k, v, saved.dout)], heads // k.shape[2]
     counts = listed.shape[2], batch, tokens, heads
@@ -71,23 +69,25 @@ def _dq_kernel(
     for number in tl.range(
         tl.program_id(0), tl.load(counts + table), tl.num_programs(0), disable_licm=True
     ):
-        job = load_job(lines, number, entries, batches)
-        token, head = load_queries(queries, job, job.start, tokens, ROWS, GROUP)
-        q = load_tile(q_view, job.batch, head, token, tokens, HEAD_DIM)
-        dout = load_tile(dout_view, job.batch, head, token, tokens, V_HEAD_DIM)
-        row = (job.batch * heads + head).to(tl.int64) * tokens + token
+        stretch = load_stretch(lines, number, entries, batches)
+        token, head = load_queries(queries, stretch, stretch.start, tokens, ROWS, GROUP)
+        q = load_tile(q_view, stretch.batch, head, token, tokens, HEAD_DIM)
+        dout = load_tile(dout_view, stretch.batch, head, token, tokens, V_HEAD_DIM)
+        row = (stretch.batch * heads + head).to(tl.int64) * tokens + token
         lse, delta = _pair(lse_ptr, delta_ptr, row, token < tokens)
-        entry = job.base + job.start + tl.arange(0, ROWS)
+        entry = stretch.base + stretch.start + tl.arange(0, ROWS)
         tl.store(listed_lse + entry, lse, token < tokens)
         tl.store(listed_delta + entry, delta, token < tokens)
 
-        at, live = result_tile(dq_ptr, job.batch, head[:, None], token, tokens, heads, HEAD_DIM)
+        at, live = result_tile(dq_ptr, stretch.batch, head[:, None], token, tokens, heads, HEAD_DIM)
         dq = tl.load(at, live, 0.0)
-        for start in range(job.key_start, job.key_stop, COLUMNS):
+        for start in range(stretch.key_start, stretch.key_stop, COLUMNS):
             keys = start + tl.arange(0, COLUMNS)
-            k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, HEAD_DIM)
-            v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_HEAD_DIM)
-            scores = inside_piece(dot(q, tl.trans(k)) * scale, job, start, COLUMNS)
+            k = load_tile(k_view, stretch.batch, stretch.kv_head, keys, stretch.key_stop, HEAD_DIM)
+            v = load_tile(
+                v_view, stretch.batch, stretch.kv_head, keys, stretch.key_stop, V_HEAD_DIM
+            )
+            scores = inside_piece(dot(q, tl.trans(k)) * scale, stretch, start, COLUMNS)
             weights = tl.exp(scores - lse[:, None])
             dq = dot(weights * (dot(dout, tl.trans(v)) - delta[:, None]), k, dq)
         tl.store(at, dq, live)
@@ -119,31 +119,33 @@ def _dkdv_kernel(
     HEAD_DIM: tl.constexpr,
     V_HEAD_DIM: tl.constexpr,
 ):
-    """Works on transposed tiles. Neighbouring programs share a job, and so its queries in L2."""
+    """Works on transposed tiles. Neighbouring programs share a stretch's queries in L2."""
     for number in tl.range(
         tl.program_id(0), tl.load(counts) * key_tiles, tl.num_programs(0), disable_licm=True
     ):
-        job = load_job(lines, number // key_tiles, entries, batches)
-        first = job.key_start + number % key_tiles * ROWS
+        stretch = load_stretch(lines, number // key_tiles, entries, batches)
+        first = stretch.key_start + number % key_tiles * ROWS
         keys = first + tl.arange(0, ROWS)
-        k = load_tile(k_view, job.batch, job.kv_head, keys, job.key_stop, HEAD_DIM)
-        v = load_tile(v_view, job.batch, job.kv_head, keys, job.key_stop, V_HEAD_DIM)
+        k = load_tile(k_view, stretch.batch, stretch.kv_head, keys, stretch.key_stop, HEAD_DIM)
+        v = load_tile(v_view, stretch.batch, stretch.kv_head, keys, stretch.key_stop, V_HEAD_DIM)
 
         dk, dv = zeros(ROWS, HEAD_DIM), zeros(ROWS, V_HEAD_DIM)
-        for start in range(job.start, tl.where(first < job.key_stop, job.stop, 0), COLUMNS):
-            token, head = load_queries(queries, job, start, tokens, COLUMNS, GROUP)
-            q = load_tile(q_view, job.batch, head, token, tokens, HEAD_DIM)
-            dout = load_tile(dout_view, job.batch, head, token, tokens, V_HEAD_DIM)
+        for start in range(
+            stretch.start, tl.where(first < stretch.key_stop, stretch.stop, 0), COLUMNS
+        ):
+            token, head = load_queries(queries, stretch, start, tokens, COLUMNS, GROUP)
+            q = load_tile(q_view, stretch.batch, head, token, tokens, HEAD_DIM)
+            dout = load_tile(dout_view, stretch.batch, head, token, tokens, V_HEAD_DIM)
             entry = start + tl.arange(0, COLUMNS)
-            lse, delta = _pair(listed_lse, listed_delta, job.base + entry, entry < job.stop)
+            lse, delta = _pair(listed_lse, listed_delta, stretch.base + entry, entry < stretch.stop)
             # No mask: queries past the end are zeros, and keys past the end are not stored.
             weights = tl.exp(dot(k, tl.trans(q)) * scale - lse[None, :])
             dscores = weights * (dot(v, tl.trans(dout)) - delta[None, :])
             dv = dot(weights, dout, dv)
             dk = dot(dscores, q, dk)
 
-        _add_rows(dk_ptr, dk * scale, job, keys, key_count, heads // GROUP, HEAD_DIM)
-        _add_rows(dv_ptr, dv, job, keys, key_count, heads // GROUP, V_HEAD_DIM)
+        _add_rows(dk_ptr, dk * scale, stretch, keys, key_count, heads // GROUP, HEAD_DIM)
+        _add_rows(dv_ptr, dv, stretch, keys, key_count, heads // GROUP, V_HEAD_DIM)
 
 
 @triton.jit
@@ -152,6 +154,8 @@ def _pair(lse_ptr, delta_ptr, at, live):
 
 
 @triton.jit
-def _add_rows(pointer, tile, job, keys, key_count, kv_heads, HEAD_DIM: tl.constexpr):
-    at, live = result_tile(pointer, job.batch, job.kv_head, keys, key_count, kv_heads, HEAD_DIM)
-    tl.atomic_add(at, tile, live & (keys < job.key_stop)[:, None], sem="relaxed")
+def _add_rows(pointer, tile, stretch, keys, key_count, kv_heads, HEAD_DIM: tl.constexpr):
+    at, live = result_tile(
+        pointer, stretch.batch, stretch.kv_head, keys, key_count, kv_heads, HEAD_DIM
+    )
+    tl.atomic_add(at, tile, live & (keys < stretch.key_stop)[:, None], sem="relaxed")

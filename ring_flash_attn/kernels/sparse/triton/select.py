@@ -8,10 +8,10 @@ from torch import Tensor
 from ....planning.chunks import Pieces
 from ....planning.spans import Spans
 from ...device import find_work
+from ...tables import Tables
 from ...triton.scores import load_spans
 from ...triton.tiles import dot, load_tile, result_tile, view, zeros
-from ...upload import work_table
-from .work import configure, piece_table
+from .work import configure
 
 _SUM_ROWS = 32
 _MOST_AT_ONCE = 16  # More slots than this are filled in several rounds.
@@ -19,19 +19,19 @@ _LAST = tl.constexpr(2**31 - 1)
 _NOTHING = tl.constexpr(-(2**63))
 
 
-def add_up(k: Tensor, pieces: Pieces, sums: Tensor) -> None:
+def add_up(k: Tensor, pieces: Pieces, sums: Tensor, tables: Tables) -> None:
     batch, chunks, heads, head_dim = sums.shape
-    table = piece_table(pieces, k.device)
+    table = tables.upload(pieces, lambda: pieces.table)
     _sum_kernel[(len(pieces) * batch * heads,)](
         view(k), sums, table, len(pieces), chunks, heads, _SUM_ROWS, head_dim
     )
 
 
-def select(q: Tensor, means: Tensor, candidates: Spans, slots: int) -> Tensor:
+def select(q: Tensor, means: Tensor, candidates: Spans, slots: int, tables: Tables) -> Tensor:
     (batch, tokens, heads, _), (chunks, kv_heads) = q.shape, means.shape[1:3]
     chosen = q.new_empty((kv_heads, batch, tokens, heads // kv_heads, slots), dtype=torch.int32)
     config, options = configure("select", q, q)
-    table, edges, tiles = work_table(candidates, config.rows, q.device, skip_idle=False)
+    table, edges, tiles = tables.work(candidates, config.rows, skip_idle=False)
     digits, base = _digits(means, q.dtype)
     _select_kernel[(tiles * batch * heads,)](
         view(q),

@@ -2,20 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....planning.chunks import Pieces
 from ...device import INF
 from ...launch import card
 from ...triton import tiles
 from ...triton.tiles import Config
-from ...upload import upload
 from ..interface import Task
 
-# Run-time values of the kernels that work through jobs.
+# Run-time values of the kernels that work through stretches.
 COUNTS = ["table", "capacity", "entries", "batches", "tokens", "heads", "key_tiles", "key_count"]
 _LISTS_AT_ONCE = 128
 _WAVES = 64
@@ -29,7 +26,7 @@ _SM_90 = {
 
 def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]]:
     """As for the dense kernels, whose sizes serve where no others were measured."""
-    config, options = tiles.configure("dq" if kernel == "select" else kernel, q, v)
+    config, options = tiles.configure("dq" if kernel == "select" else kernel, q, v, q.device)
     if kernel == "dkdv":  # Its loop loads addresses and then queries, and both take stages.
         config = config._replace(stages=2 * config.stages - 1)
     if q.element_size() == 2 and card(q.device).capability == (9, 0):
@@ -38,20 +35,16 @@ def configure(kernel: str, q: Tensor, v: Tensor) -> tuple[Config, dict[str, Any]
     return config, options | dict(zip(names, config, strict=True))
 
 
-def piece_table(pieces: Pieces, device: torch.device) -> Tensor:
-    return upload(pieces, "table", device, lambda: [pieces.table])[0]
-
-
 class Work(NamedTuple):
-    """Tables of jobs, as a kernel argument."""
+    """Tables of stretches, as a kernel argument."""
 
-    lines: Any  # [tables, capacity, 5]: a `batch_head`, and the last four fields of `Job`.
+    lines: Any  # [tables, capacity, 5]: a `batch_head`, and the end of a `Stretch`.
     counts: Any  # [tables]: the lines in use.
     queries: Any  # `Readers.queries`.
 
 
 def cut(task: Task, length: int, by_slot: bool) -> Work:
-    """Cut the pieces' lists into jobs of at most `length` queries: one table, or one for each slot.
+    """Cut the pieces' lists into stretches of at most `length` queries: one table, or one for each slot.
 
     So a chunk that every query chose takes as many programs as any other work of that size.
     """
@@ -62,7 +55,7 @@ def cut(task: Task, length: int, by_slot: bool) -> Work:
     lines, counts = readers.starts.new_empty(tables, capacity, 5), readers.starts.new_zeros(tables)
     _cut_kernel[(tables * triton.cdiv(batch_heads * len(pieces), _LISTS_AT_ONCE),)](
         readers.starts,
-        piece_table(pieces, lines.device),
+        task.tables.upload(pieces, lambda: pieces.table),
         lines,
         counts,
         batch_heads,
@@ -77,10 +70,10 @@ def cut(task: Task, length: int, by_slot: bool) -> Work:
     return Work(lines, counts, readers.queries)
 
 
-def grid(work: Work, programs_per_job: int = 1) -> tuple[int]:
-    """Only the device knows how many jobs there are, so each program takes every n-th."""
+def grid(work: Work, programs_per_stretch: int = 1) -> tuple[int]:
+    """Only the device knows how many stretches there are, so each program takes every n-th."""
     most = _WAVES * card(work.lines.device).multiprocessors
-    return (min(work.lines.shape[1] * programs_per_job, most),)
+    return (min(work.lines.shape[1] * programs_per_stretch, most),)
 
 
 @triton.jit(
@@ -110,19 +103,21 @@ def _cut_kernel(
     stop = tl.load(starts + slots // tables, batch_head < batch_heads, 0)
 
     # The order of the lines varies from run to run, and no result depends on it.
-    jobs = tl.cdiv(stop - start, length)
-    first = tl.atomic_add(counts + table, tl.sum(jobs, 0)) + tl.cumsum(jobs, 0) - jobs
+    stretches = tl.cdiv(stop - start, length)
+    first = (
+        tl.atomic_add(counts + table, tl.sum(stretches, 0)) + tl.cumsum(stretches, 0) - stretches
+    )
     lines += (table.to(tl.int64) * capacity + first) * 5
-    for job in range(tl.max(jobs, 0)):
-        tl.store(lines, batch_head, job < jobs)
-        tl.store(lines + 1, start, job < jobs)
-        tl.store(lines + 2, tl.minimum(start + length, stop), job < jobs)
-        tl.store(lines + 3, key_start, job < jobs)
-        tl.store(lines + 4, key_stop, job < jobs)
+    for stretch in range(tl.max(stretches, 0)):
+        tl.store(lines, batch_head, stretch < stretches)
+        tl.store(lines + 1, start, stretch < stretches)
+        tl.store(lines + 2, tl.minimum(start + length, stop), stretch < stretches)
+        tl.store(lines + 3, key_start, stretch < stretches)
+        tl.store(lines + 4, key_stop, stretch < stretches)
         lines, start = lines + 5, start + length
 
 
-class Job(NamedTuple):
+class Stretch(NamedTuple):
     """The entries [start, stop) of a head's lists all chose the keys [key_start, key_stop)."""
 
     batch: Any
@@ -135,10 +130,10 @@ class Job(NamedTuple):
 
 
 @triton.jit
-def load_job(lines, number, entries, batches):
+def load_stretch(lines, number, entries, batches):
     line = lines + tl.cast(number, tl.int64) * 5
     batch_head = tl.load(line)
-    return Job(
+    return Stretch(
         batch_head % batches,
         batch_head // batches,
         batch_head.to(tl.int64) * entries,
@@ -150,17 +145,17 @@ def load_job(lines, number, entries, batches):
 
 
 @triton.jit
-def load_queries(queries, job, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
-    """The token and the head of COUNT entries. Past the job's end, the token is `tokens`."""
+def load_queries(queries, stretch, start, tokens, COUNT: tl.constexpr, GROUP: tl.constexpr):
+    """The token and the head of COUNT entries. Past the stretch's end, the token is `tokens`."""
     entry = start + tl.arange(0, COUNT)
-    query = tl.load(queries + job.base + entry, entry < job.stop, 0).to(tl.uint32)
-    token = tl.where(entry < job.stop, (query // GROUP).to(tl.int32), tokens)
-    return token, job.kv_head * GROUP + (query % GROUP).to(tl.int32)
+    query = tl.load(queries + stretch.base + entry, entry < stretch.stop, 0).to(tl.uint32)
+    token = tl.where(entry < stretch.stop, (query // GROUP).to(tl.int32), tokens)
+    return token, stretch.kv_head * GROUP + (query % GROUP).to(tl.int32)
 
 
 @triton.jit
-def inside_piece(scores, job, start, WIDTH: tl.constexpr):
+def inside_piece(scores, stretch, start, WIDTH: tl.constexpr):
     """Minus infinity for the keys past the piece's end, among the WIDTH from `start`."""
-    if start > job.key_stop - WIDTH:
-        scores = tl.where(start + tl.arange(0, WIDTH)[None, :] < job.key_stop, scores, -INF)
+    if start > stretch.key_stop - WIDTH:
+        scores = tl.where(start + tl.arange(0, WIDTH)[None, :] < stretch.key_stop, scores, -INF)
     return scores

@@ -1,0 +1,2 @@
+"""What the benchmarks share. Only `transport` imports the package at once: the process that runs
+its namesake imports the others too."""

@@ -1,0 +1,88 @@
+"""How much of a small Hugging Face model's step the GPU is busy, with a new pack each step.
+
+    python benchmarks/model.py
+
+Twelve layers shaped like Qwen3-1.7B's run on one rank of eight, replayed. It needs transformers.
+"""
+
+import argparse
+import statistics
+import time
+from itertools import accumulate, product
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from common import plots, timing
+from common.links import Links
+from common.transport import Replay
+from common.workloads import WORLD, lognormal_pack
+from ring_flash_attn.adapters.hf import parallelize
+from ring_flash_attn.training import shard_batch
+
+RANK, WORDS, SEEDS = 3, 1024, range(1, 5)
+SHAPE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 12, "head_dim": 128}
+HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8}
+
+
+def steps(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> float:
+    """The mean milliseconds of a step. A new group has no plans."""
+    group, times = Replay(RANK, WORLD, links), []
+    parallelize(model, group)
+    for seed in SEEDS:
+        boundaries = [0, *accumulate(lognormal_pack(tokens, seed, 2 * WORLD))]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        ids = torch.randint(WORDS, (1, tokens))
+        batch = shard_batch(ids, cu_seqlens=boundaries, group=group, layout=layout, device="cuda")
+        batch.loss(model(**batch.inputs).logits).backward()
+        torch.cuda.synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.mean(times)
+
+
+def busy(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> float:
+    """The same for its kernels, without the copies and the waits that imitate transfers."""
+    with profile(activities=[ProfilerActivity.CUDA]) as found:
+        steps(model, links, tokens, layout)
+    kernels = (x for x in found.key_averages() if "emcpy" not in x.key and "spin" not in x.key)
+    return sum(x.device_time_total for x in kernels) / 1e3 / len(SEEDS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    Links.add_arguments(parser)
+    timing.add_outputs(parser)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    with torch.device("cuda"):
+        config = Qwen3Config(vocab_size=WORDS, **SHAPE, **HEADS)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+    links, cases = (
+        Links(args.link, args.through_nccl),
+        list(product((2**15, 2**16), ("zigzag", "balanced"))),
+    )
+    print(note := f"Rank {RANK} of {WORLD}, replayed, with links of {args.link:g} GB/s.")
+    print(f"{timing.describe_machine()}\n\n| tokens | layout | ms a step | in kernels | busy |")
+    print("|--:|---|--:|--:|--:|")
+    samples = {case: [steps(model, links, *case) for _ in range(1 + args.rounds)] for case in cases}
+    results = {}
+    for case in cases:  # Last, because launches stay slower once the profiler has run.
+        ms, kernels = statistics.median(samples[case][1:]), busy(model, links, *case)
+        results[f"{case[0] // 1024}K, {case[1]}"] = 100 * kernels / ms
+        print(
+            f"| {case[0]:,} | {case[1]} | {ms:.1f} | {kernels:.1f} | {kernels / ms:.0%} |",
+            flush=True,
+        )
+    timing.save(args.json, results, note=note)
+    plots.draw(
+        args.plot, [plots.Panel("The GPU is busy for", "% of a step", {"ours": results})], note
+    )
+
+
+if __name__ == "__main__":
+    main()

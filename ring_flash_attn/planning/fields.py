@@ -1,0 +1,130 @@
+"""The words of a Schedule: sets of rows, links between ranks, and tensors' places in buffers."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from .spec import Shape, accum_dtype
+
+ALIGNMENT = 16  # Bytes: the widest load, and what TMA asks of addresses and strides.
+KV, DKV = ("k", "v"), ("dk", "dv")
+
+
+class Link(NamedTuple):
+    """Who sends rows to whom. Results go back over the same link, but a ring's go on as "sums"."""
+
+    kind: Literal["ring", "sums", "direct", "gather", "team"]
+    step: int = 0
+
+    @property
+    def rows(self) -> tuple["Rows", "Rows", "Rows"]:
+        return Rows("sent", self), Rows("received", self), Rows("ordered", self)
+
+
+class Index(NamedTuple):
+    """Finds each row of one set in another.
+
+    "pick" finds the sent rows among the own, and "collect" the own among the sent. "order" finds
+    the ordered rows among the received, and "unorder" the other way round.
+    """
+
+    kind: Literal["pick", "collect", "order", "unorder"]
+    link: Link
+
+
+class Rows(NamedTuple):
+    """A set of tokens on a rank.
+
+    "local" is the rank's shard, and "own" that of its whole team. "early" and "late" are own keys,
+    in the two parts of the backward. A link has the rows "sent" and "received", as they lie on the
+    wire, and those of the latter that a kernel reads, "ordered" as in the pack.
+    """
+
+    which: Literal["local", "own", "early", "late", "sent", "received", "ordered"]
+    link: Link | None = None
+
+
+LOCAL, OWN = Rows("local"), Rows("own")
+
+
+class Field(NamedTuple):
+    """Some heads of a tensor of [batch, rows, heads, dim], and where they lie in a buffer."""
+
+    buffer: str
+    rows: Rows
+    heads: range
+    dim: int
+    dtype: torch.dtype
+    # What comes first after the batch: "rows", or "heads" as in lse. On the "wire" rows come before
+    # the batch, so that those for one peer are one message.
+    order: Literal["rows", "heads", "wire"]
+    all_heads: int
+    pitch: int  # Elements from one head to the next.
+    width: int  # The buffer's bytes for one row.
+    offset: int = 0  # Bytes into a row on the wire.
+    members: int = 1  # One repeat for each member of a team: further heads or, on the wire, rows.
+
+
+Fields = dict[str, Field]  # By tensor: "q", "lse", "dk" and so on.
+
+
+class Tensors:
+    """Lays out the tensors of a Shape. `heads` always means query heads."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.accum = shape, accum_dtype(shape.dtype)
+        self.group = shape.heads // shape.kv_heads
+
+    def dense(
+        self,
+        prefix: str,
+        names: Sequence[str],
+        rows: Rows,
+        heads: int,
+        dtype: torch.dtype | None = None,
+        aligned: bool = False,
+    ) -> Fields:
+        """A buffer for each. Kernels write contiguous tensors, and read `aligned` ones."""
+        shape, fields = self.shape, {}
+        order: Literal["rows", "heads"]
+        for name in names:
+            some = self._heads(name, range(heads))
+            if name in ("lse", "dlse", "delta"):
+                order, dim, kind = "heads", 1, dtype or self.accum
+            else:
+                dim = shape.head_dim if name in ("q", "k", "dq", "dk") else shape.v_head_dim
+                order, kind = "rows", dtype or (shape.out_dtype if name == "out" else shape.dtype)
+            pitch = _aligned(dim, kind.itemsize) if aligned and order == "rows" else dim
+            width = shape.batch * len(some) * pitch * kind.itemsize
+            fields[name] = Field(
+                prefix + name, rows, some, dim, kind, order, len(some), pitch, width
+            )
+        return fields
+
+    def wire(
+        self, buffer: str, names: Sequence[str], rows: Rows, like: Fields, team: int = 1
+    ) -> Fields:
+        """One buffer, whose rows hold these tensors side by side, each aligned."""
+        fields, width = {}, 0
+        for name in names:
+            x, count = like[name], len(like[name].heads)
+            pitch = _aligned(x.dim, x.dtype.itemsize) if name in KV else x.dim
+            fields[name] = Field(
+                buffer, rows, range(count), x.dim, x.dtype, "wire", count, pitch, 0, width, team
+            )
+            width += _aligned(self.shape.batch * count * pitch * x.dtype.itemsize, 1)
+        return {name: x._replace(width=width) for name, x in fields.items()}
+
+    def sliced(self, fields: Fields, heads: range, team: int = 1) -> Fields:
+        """With a `team`, these heads of each member's share."""
+        return {n: x._replace(heads=self._heads(n, heads), members=team) for n, x in fields.items()}
+
+    def _heads(self, name: str, heads: range) -> range:
+        if name in KV + DKV:
+            return range(heads.start // self.group, -(-heads.stop // self.group))
+        return heads
+
+
+def _aligned(count: int, itemsize: int) -> int:
+    return count + -count % (ALIGNMENT // itemsize)

@@ -1,0 +1,56 @@
+"""What a call asks for, and what it runs on. Nothing here is a tensor."""
+
+from typing import NamedTuple
+
+import torch
+
+from .layout import Layout
+from .spans import Window
+
+STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
+
+
+def accum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which sums of `dtype` are kept."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:
+    """The type of the output that the backward gets.
+
+    Where one key has all the weight, `out . dout` must cancel `v . dout`. That is exact while `out`
+    is `v`, but not once dropout has scaled it and it has been rounded.
+    """
+    return accum_dtype(dtype) if dropout_p else dtype
+
+
+class Shape(NamedTuple):
+    """Of a call's tensors, but for their tokens."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    batch: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    out_dtype: torch.dtype = torch.bfloat16
+
+
+class Spec(NamedTuple):
+    """All that decides what the ranks send and compute. It is the same on every rank."""
+
+    layout: Layout
+    window: Window
+    shape: Shape
+    strategy: str = "auto"
+    gathered_heads: int = 0  # The K/V heads that "allgather" takes at a time, if the caller says.
+    accumulate: bool = False  # Kernels add to their own results, which must then be wide.
+
+
+class Route(NamedTuple):
+    """A strategy with its free choices made."""
+
+    strategy: str
+    stages: int = 0  # Of "direct"; or the steps of the ring, between teams for "ulysses".
+    heads: int = 0  # The query heads of one slice, for "allgather" and "ulysses".
+    team: int = 1  # The consecutive ranks that trade tokens for heads.

@@ -1,0 +1,97 @@
+"""A Plan: all that calls of one kind share. It is made once, and then only run."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..comm.transport import Transport
+from ..kernels import backends
+from ..kernels.interface import Kernels
+from ..kernels.launch import Memory, readable
+from ..kernels.tables import Tables
+from ..planning import routes
+from ..planning.cluster import Cluster
+from ..planning.fields import ALIGNMENT
+from ..planning.share import Share
+from ..planning.spec import accum_dtype
+from ..planning.strategies import Pass, schedule
+from .call import Call
+from .program import Binder, Instruction, execute
+from .validate import validate
+
+
+class Plan:
+    """Making one checks the call and sends nothing. Use it only once the ranks have agreed."""
+
+    def __init__(self, call: Call, transport: Transport) -> None:
+        self.request, self.transport = validate(call, transport), transport
+        self.spec, self.rows = self.request.spec, self.request.shard.rows
+        self.fields = {name: str(value) for name, value in self.request.fields.items()}
+        self.padding, self.accum = call.q.shape[-3] - self.rows, accum_dtype(call.q.dtype)
+        self.tables, self.weight = Tables(call.q.device), self.spec.layout.num_tokens
+        self._programs: dict[object, tuple[list[Instruction], list[str]]] = {}
+
+    @cached_property
+    def share(self) -> Share:
+        route = routes.choose(self.spec, Cluster(self.transport.hosts, self.request.rates))
+        return Share(self.spec, route, self.transport.rank, self.request.shard.queries)
+
+    def kernels(self, backend: str) -> Kernels:
+        return Kernels(backends.load(backend), self.tables)
+
+    def run(self, task: Pass, given: Memory, call: Call, **more: object) -> Memory:
+        """One pass on the tensors that its Schedule is `given`. Returns them and the results."""
+        self.tables.use()
+        key = task, *[(x.stride(), x.data_ptr() % ALIGNMENT) for x in given.values()]
+        if (found := self._programs.get(key)) is None:
+            found = self._programs[key] = self._bind(task, given)
+        program, unreadable = found
+        memory = given | more
+        for name in unreadable:
+            memory[name] = _readable(name, given[name])
+        if call.sinks is not None:
+            memory["sinks"] = call.sinks.to(self.accum).contiguous()
+        if call.alibi_slopes is not None:
+            memory["slopes"] = self._slopes(call.alibi_slopes)
+        execute(program, memory)
+        return memory
+
+    def padded(self, x: Tensor, dim: int = -3, fill: float = 0.0) -> Tensor:
+        """With rows for the caller's padding."""
+        return F.pad(x, (0, 0) * (-1 - dim) + (0, self.padding), value=fill) if self.padding else x
+
+    def _bind(self, task: Pass, given: Memory) -> tuple[list[Instruction], list[str]]:
+        """Compiles the kernels. This is the one place where "auto" steps down a back end."""
+        share, scoring = self.share, self.request.scoring
+        steps = schedule(
+            share.route, self.spec.shape, task._replace(accumulate=self.spec.accumulate)
+        )
+        examples = {name: _readable(name, x) for name, x in given.items()}
+
+        def bind(backend: str) -> list[Instruction]:
+            return Binder(share, self.kernels(backend), scoring, self.transport, examples).bind(
+                steps
+            )
+
+        program = backends.bind_first(self.request.backends, self.tables.device, bind)
+        return program, [name for name in given if examples[name] is not given[name]]
+
+    def _slopes(self, slopes: Tensor) -> Tensor:
+        """Each query's, laid out like lse. Where both would fit, given rows are batch rows."""
+        shape, documents = self.spec.shape, self.share.queries.document
+        if slopes.shape in ((shape.heads,), (shape.batch, shape.heads)):
+            slopes = slopes[..., None]
+        else:
+            slopes = slopes.T[:, self.tables.upload("documents", lambda: documents)]
+        return slopes.new_empty((shape.batch, shape.heads, len(documents)), dtype=self.accum).copy_(
+            slopes
+        )
+
+
+def _readable(name: str, x: Tensor) -> Tensor:
+    if name not in ("lse", "dlse"):
+        return readable(x)
+    usable = x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
+    return x if usable else x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,190 @@
+"""A Program is a Schedule with this rank's numbers filled in and every launch bound."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..comm.transport import Transfer, Transport
+from ..kernels.interface import Kernels, Operands, Scoring, Sum, Term
+from ..kernels.launch import Launch, Memory, Ref, reader
+from ..planning import schedule as ops
+from ..planning.fields import ALIGNMENT, Field, Rows
+from ..planning.share import Share
+from ..planning.simulate import is_collective
+from ..planning.spec import accum_dtype
+
+_FLYING = "transfers in flight"  # In a call's memory: their works, by the exchange's place.
+
+
+class Instruction(NamedTuple):
+    allocate: list[tuple[str, Callable[[Tensor], Tensor]]]  # Each takes a tensor on the device.
+    launch: Launch | None
+    free: list[str]
+    label: str
+
+
+def execute(program: list[Instruction], memory: Memory) -> None:
+    """The one executor. `memory` holds the caller's tensors, and afterwards the results too."""
+    like, flying = memory["q"], memory.setdefault(_FLYING, {})
+    # A range costs about as much host time as a launch, even when nobody is listening.
+    profiled = torch.autograd._profiler_enabled()
+    try:
+        for allocate, launch, free, label in program:
+            for name, make in allocate:
+                memory[name] = make(like)
+            if launch and profiled:
+                with torch.profiler.record_function(label):
+                    launch(memory)
+            elif launch:
+                launch(memory)
+            for name in free:
+                del memory[name]
+    except Exception:
+        # Transfers must not outlive their buffers, nor stand in the way of the group's next.
+        for work in (work for works in flying.values() for work in works):
+            with contextlib.suppress(RuntimeError):
+                work.wait()
+        raise
+
+
+class Binder:
+    """`given` are tensors with the strides that the caller's will have."""
+
+    def __init__(
+        self, share: Share, kernels: Kernels, scoring: Scoring, transport: Transport, given: Memory
+    ) -> None:
+        self.share, self.kernels, self.scoring = share, kernels, scoring
+        self.transport, self.given, self.shape = transport, given, share.spec.shape
+        self.count: Callable[[Rows], int] = functools.cache(share.rows)
+
+    def bind(self, schedule: ops.Schedule) -> list[Instruction]:
+        program, steps, kernels, posted = [], schedule.steps, 0, set()
+        name = f"ring_flash_attn {'backward' if 'dout' in schedule.given else 'forward'}"
+        wires = {x.buffer for step in steps for x in ops.fields(step.op) if x.order == "wire"}
+        for place, (op, allocate, free) in enumerate(steps):
+            label = f"{name} {type(op).__name__.lower()}"
+            if isinstance(op, ops.Exchange):
+                launch = self.exchange(op, place, isinstance(steps[place + 1].op, ops.Attend))
+                posted |= {place} if launch else set()
+            elif isinstance(op, ops.Wait):
+                launch = functools.partial(_wait, op.place) if op.place in posted else None
+            elif isinstance(op, ops.Attend):
+                launch, label, kernels = self.attend(op), f"{name} step {kernels}", kernels + 1
+            elif isinstance(op, ops.Delta):
+                launch = self.kernels.delta(self.operands(op.fields))
+            else:
+                launch = self.kernels.move([self.sum(x) for x in op.sums])
+            if launch or allocate or free:
+                makers = [(x, self.allocator(schedule, x, x in wires)) for x in allocate]
+                program.append(Instruction(makers, launch, free, label))
+        return program
+
+    def allocator(
+        self, schedule: ops.Schedule, name: str, wire: bool
+    ) -> Callable[[Tensor], Tensor]:
+        if x := schedule.results.get(name):  # In the caller's own shape.
+            rows, batch = self.count(x.rows), self.given["q"].shape[:-3]
+            shape = (*batch, rows, x.all_heads, x.dim)
+            shape = (*batch, x.all_heads, rows) if x.order == "heads" else shape
+            return lambda like: like.new_empty(shape, dtype=x.dtype)
+        size = max(self.count(rows) * width for rows, width in schedule.buffers[name].items())
+        size += -size % ALIGNMENT
+        if wire:
+            return functools.partial(self.transport.allocate, size=size)
+        return lambda like: like.new_empty(size, dtype=torch.uint8)
+
+    def ref(self, x: Field) -> Ref:
+        """As [members, batch, rows, heads, dim]."""
+        rows, itemsize, offset = self.count(x.rows), x.dtype.itemsize, 0
+        if x.order == "heads":
+            batch, row, head = x.all_heads * rows, 1, rows
+        elif x.order == "wire":
+            batch, row, head = x.all_heads * x.pitch, x.width // itemsize, x.pitch
+        elif x.buffer in self.given:
+            *batches, row, head, _ = self.given[x.buffer].stride()
+            batch = batches[0] if batches else rows * row
+        else:
+            batch, row, head = rows * x.all_heads * x.pitch, x.all_heads * x.pitch, x.pitch
+        member = rows * row if x.order == "wire" else x.all_heads // x.members * head
+        shape, offset = (
+            (x.members, self.shape.batch, rows, len(x.heads), x.dim),
+            x.offset // itemsize,
+        )
+        return Ref(
+            x.buffer, x.dtype, shape, (member, batch, row, head, 1), offset + x.heads.start * head
+        )
+
+    def operands(self, fields: dict[str, Field], keys: Rows | None = None) -> Operands:
+        """In the kernels' shapes. They read only the leading `keys` of k and v."""
+        refs = {}
+        for name, field in fields.items():
+            x = refs[name] = self.ref(field)
+            order = (1, 3, 2) if field.order == "heads" else (1, 2, 3, 4)
+            x.shape, x.strides = (tuple(y[n] for n in order) for y in (x.shape, x.strides))
+            if keys and name in ("k", "v"):
+                x.shape = x.shape[0], self.count(keys), *x.shape[2:]
+        return Operands(**refs)
+
+    def attend(self, op: ops.Attend) -> Launch | None:
+        share, shape, scoring = self.share, self.shape, self.scoring
+        x, block, accum = (
+            self.operands(op.fields, op.keys),
+            share.block(op.keys),
+            accum_dtype(shape.dtype),
+        )
+        first, queries = share.member * shape.heads // share.team + op.heads.start, x.q.shape[1]
+        slopes = (shape.batch, shape.heads, queries), (shape.heads * queries, queries, 1)
+        scoring = scoring._replace(
+            slopes=scoring.slopes and Ref("slopes", accum, *slopes),
+            sinks=scoring.sinks and Ref("sinks", accum, (len(op.heads),), (1,), first),
+            seed=Ref("seed", torch.int64, (1,), (1,)) if scoring.dropout_p else None,
+            first_head=first,
+        )
+        if x.dout:
+            return self.kernels.backward(x, block, scoring)
+        return self.kernels.forward(x, block, scoring, op.carry)
+
+    def sum(self, x: ops.Sum) -> Sum:
+        def term(source: Field, index: Any) -> Term:
+            table = index and self.kernels.tables.upload(index, lambda: self.share.index(index))
+            return Term(self.ref(source), table)
+
+        scale = self.scoring.scale if x.scaled else 1.0
+        return Sum(self.ref(x.target), tuple(term(*y) for y in x.terms), scale)
+
+    def exchange(self, op: ops.Exchange, place: int, before_kernel: bool) -> Launch | None:
+        transport, transfers = self.transport, tuple(map(self.transfer, op.messages))
+        read: Any = reader(transfers, "tensor")
+
+        def launch(memory: Memory) -> None:
+            memory[_FLYING][place] = transport.exchange(read(memory), before_kernel)
+
+        needed = any(x.sent or x.received or x.kind == "all_to_all" for x in transfers)
+        return launch if needed and self.shape.batch else None
+
+    def transfer(self, message: ops.Message) -> Transfer:
+        """With Refs for its tensors."""
+        (source, target, link, width, back), share = message, self.share
+        kind: Any = "all_to_all" if is_collective(link, share.route, share.world) else "send"
+        dtype = accum_dtype(self.shape.dtype) if link.kind == "gather" and back else torch.uint8
+        counts = []
+        for peers, rows in share.flows(link, share.route.stages)[:: -1 if back else 1]:
+            by_peer = sorted(zip(peers[0].tolist(), rows[0].tolist(), strict=True))
+            counts.append({peer: n * width // dtype.itemsize for peer, n in by_peer if n})
+        sizes = [sum(x.values()) for x in counts]
+        if link.kind == "gather":  # One side holds a single part.
+            kind = "reduce_scatter" if back else "all_gather"
+            sizes[back] //= share.world
+        ends: Any = [
+            Ref(x, dtype, (n,), (1,)) for x, n in zip((source, target), sizes, strict=True)
+        ]
+        return Transfer(kind, *ends, *counts)
+
+
+def _wait(place: int, memory: Memory) -> None:
+    for work in memory[_FLYING].pop(place):
+        work.wait()

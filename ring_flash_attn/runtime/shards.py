@@ -1,0 +1,141 @@
+"""The three ways in which a call says which tokens each rank holds."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..comm.agreement import Fields
+from ..comm.transport import Transport
+from ..planning.boundaries import Array, read_boundaries
+from ..planning.layout import Layout, decode
+from ..planning.limits import MAX_TOKENS
+from ..planning.spans import Queries, Window
+from .call import Call
+
+_ANY_SHARDS = "attention() with a Layout takes shards of any length"
+_PREPARE = "pass what llama3_flash_attn_prepare_cu_seqlens returns for this rank"
+# By the prefix of the drop-in functions whose ranks all have the same boundaries.
+_CUTS: dict[str, Callable[[Array, int], Layout]] = {
+    "ring_flash_attn": Layout.contiguous,
+    "zigzag_ring_flash_attn": Layout.zigzag,
+    "stripe_flash_attn": Layout.striped,
+    "ring_flash_attn_varlen": partial(Layout.contiguous, per_document=True),
+    "zigzag_ring_flash_attn_varlen": Layout.zigzag,
+}
+
+
+class Shard(NamedTuple):
+    layout: Layout
+    rows: int  # Leading rows that hold tokens. Any others are padding.
+    documents: int
+    fields: Fields
+    queries: Queries | None = None  # If the rank states its own, and gathers all keys,
+    gathered_heads: int = 0  # so many heads at a time.
+
+
+def read(call: Call, transport: Transport) -> Shard:
+    if call.sharding == "layout":
+        return _from_layout(call, transport)
+    prefix, packed = call.sharding, call.boundaries is not None
+    if call.q.dim() != 4 - packed:
+        raise ValueError(
+            f"q has shape {tuple(call.q.shape)}; "
+            f"the {prefix} functions take [{'batch, ' * (not packed)}tokens, heads, head_dim]"
+        )
+    tokens, name = call.q.shape[-3], "cu_seqlens" if prefix in _CUTS else "cu_seqlens_q"
+    local = read_boundaries(call.boundaries if packed else tokens, name)  # type: ignore[arg-type]
+    if local[-1] > tokens:
+        raise ValueError(
+            f"{name} ends at {local[-1]}, but q has {tokens} tokens; "
+            "pass the boundaries of this rank's shard, not those of the whole pack"
+        )
+    shard = (_from_equal_shards if prefix in _CUTS else _from_ranges)(local, call, transport)
+    return shard._replace(fields={"the function": prefix, **shard.fields})
+
+
+def check_world(layout: Layout, transport: Transport) -> None:
+    if layout.world_size == transport.size:
+        return
+    if transport.size == 1 and transport.group is None:
+        raise ValueError(
+            f"layout is for {layout.world_size} ranks, but there is no process group; "
+            "call torch.distributed.init_process_group first"
+        )
+    raise ValueError(
+        f"layout has world_size {layout.world_size}, but the group has {transport.size} ranks; "
+        "make the layout for this group, or pass the group that it was made for"
+    )
+
+
+def _from_layout(call: Call, transport: Transport) -> Shard:
+    layout = call.boundaries if isinstance(call.boundaries, Layout) else decode(call.boundaries)  # type: ignore[arg-type]
+    check_world(layout, transport)
+    if call.q.shape[-3] != (rows := int(layout._cut.counts[transport.rank])):
+        raise ValueError(
+            f"q has {call.q.shape[-3]} tokens (shape {tuple(call.q.shape)}), but the layout gives "
+            f"rank {transport.rank} {rows}; pass [tokens, heads, head_dim] or "
+            "[batch, tokens, heads, head_dim], cut with layout.shard"
+        )
+    return Shard(layout, rows, len(layout._boundaries) - 1, {"layout": layout})
+
+
+def _from_equal_shards(local: Array, call: Call, transport: Transport) -> Shard:
+    """The layout that gives every rank these boundaries."""
+    cut, world, lengths = _CUTS[call.sharding], transport.size, np.diff(local)
+    packed = call.boundaries is not None
+    # A lone rank holds the whole of each document, however it is halved.
+    if cut == Layout.zigzag and world > 1 and (odd := lengths[lengths % 2 > 0]).size:
+        raise ValueError(
+            f"{'cu_seqlens gives a document' if packed else 'q has'} {odd[0]} tokens on "
+            "this rank, but a zigzag shard is two equal chunks; pad to a multiple of "
+            f"{2 * world} before sharding, or use attention() with Layout.zigzag"
+        )
+    layout, rows = cut(local * world, world), int(local[-1])
+    shown = rows if not packed else local.tolist() if len(local) <= 8 else f"those of {layout}"
+    field = f"{'cu_seqlens' if packed else 'the token count'} ({_ANY_SHARDS})"
+    return Shard(layout, rows, len(lengths), {field: shown})
+
+
+def _from_ranges(queries: Array, call: Call, transport: Transport) -> Shard:
+    """The llama3 functions: each rank states its documents' queries, and their keys."""
+    (heads, *ends), tokens, rows = call.numbers, len(call.q), int(queries[-1])
+    if (total := transport.size * tokens) > MAX_TOKENS:
+        raise ValueError(
+            f"q has {tokens} tokens on each of {transport.size} ranks, past the limit of "
+            f"{MAX_TOKENS} (2^31 - 1) in a pack; split the pack"
+        )
+    keys = read_boundaries(call.key_boundaries, "cu_seqlens_k")  # type: ignore[arg-type]
+    if len(keys) != len(queries):
+        raise ValueError(
+            f"cu_seqlens_k has {len(keys) - 1} documents, but cu_seqlens_q {len(queries) - 1}; "
+            f"{_PREPARE}"
+        )
+    offered = range(total)[slice(*ends)]
+    if keys[-1] > len(offered):
+        raise ValueError(
+            f"cu_seqlens_k ends at {keys[-1]}, but local_k_slice takes {len(offered)} of the "
+            f"{total} gathered keys; {_PREPARE}"
+        )
+    keys += offered.start
+    start = transport.rank * tokens
+    # Arguments that were prepared for a shorter pack would point at other tokens' keys.
+    if 0 < rows < tokens and keys[-1] != start + rows:
+        raise ValueError(
+            f"cu_seqlens_q ends at {rows}, but q has {tokens} tokens, and the keys do not end "
+            f"there too; prepare the arguments from boundaries that end at {total}, "
+            "with any padding as a last document"
+        )
+
+    window = Window.of(call.causal, call.window)
+    document = np.repeat(np.arange(len(queries) - 1), np.diff(queries))
+    # As in FlashAttention, a causal document's last query lines up with its last key.
+    token = np.arange(rows) + ((keys - queries)[document + 1] if call.causal else start)
+    first, stop = (
+        edge.clip(keys[document], keys[document + 1])
+        for edge in (token - window.left, token + window.right + 1)
+    )
+    fields: Fields = {f"the token count ({_ANY_SHARDS})": tokens, "heads_k_stride": heads}
+    layout, stated = Layout.contiguous(total, transport.size), Queries(token, document, first, stop)
+    return Shard(layout, rows, len(queries) - 1, fields, stated, heads)

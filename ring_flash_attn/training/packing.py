@@ -1,0 +1,113 @@
+"""A batch as collators give it, read into one row without padding."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..planning.boundaries import Integers, read_boundaries
+
+IGNORED = -100  # The label of a token that has no target.
+
+
+class Pack(NamedTuple):
+    """A whole batch as one row without padding, on the CPU."""
+
+    ids: Tensor
+    positions: Tensor
+    targets: Tensor
+    boundaries: Tensor
+    real: Tensor  # [batch, tokens]: the places that it came from.
+
+
+def pack_rows(
+    input_ids: Any, labels: Any, position_ids: Any, cu_seqlens: Any, mask: Any, least: int
+) -> Pack:
+    ids = _read("input_ids", input_ids)
+    labels = ids if labels is None else _read("labels", labels, ids.shape)
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else _read_mask(mask, ids.shape)
+    if position_ids is not None:
+        position_ids = _read("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
+        position_ids = position_ids.expand_as(ids)[real]
+
+    place = real.flatten().nonzero()[:, 0]
+    edges = torch.arange(len(ids) + 1, device="cpu") * ids.shape[1]
+    if cu_seqlens is not None:
+        edges = torch.cat([edges, _read_edges(cu_seqlens, ids)])
+    boundaries = torch.searchsorted(place, edges)
+    if cu_seqlens is None and position_ids is not None:
+        boundaries = torch.cat([boundaries, (position_ids.diff() <= 0).nonzero()[:, 0] + 1])
+    boundaries = boundaries.unique()
+
+    if position_ids is None:
+        starts = boundaries[:-1].repeat_interleave(boundaries.diff())
+        position_ids = torch.arange(len(place), device="cpu") - starts
+    targets = labels[real].roll(-1)
+    targets[boundaries[1:] - 1] = IGNORED
+    if len(bad := targets[(targets < 0) & (targets != IGNORED)]):
+        raise ValueError(f"labels holds {bad[0]}; pass token ids, and {IGNORED} for no target")
+
+    # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
+    fill = max(0, least - len(place))
+    return Pack(
+        F.pad(ids[real], (0, fill)),
+        F.pad(position_ids, (0, fill)),
+        F.pad(targets, (0, fill), value=IGNORED),
+        torch.cat([boundaries, len(place) + 1 + torch.arange(fill, device="cpu")]),
+        real,
+    )
+
+
+def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any) -> Any:
+    """The boundaries under any of their names. Other keys pass only if they add nothing."""
+    given = [collated.get("cu_seq_lens_q"), collated.get("cu_seq_lens_k"), cu_seqlens]
+    edges = [read_boundaries(x) for x in given if x is not None]
+    if not all(np.array_equal(x, edges[0]) for x in edges):
+        raise ValueError("cu_seqlens, cu_seq_lens_q and cu_seq_lens_k differ; pass one of them")
+    for name, value in collated.items():
+        redundant = (
+            name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+            or (name == "seq_idx" and (edges or position_ids is not None))
+            or (name == "token_type_ids" and isinstance(value, Tensor) and not value.any())
+        )
+        if not redundant:
+            raise ValueError(f"{name} is {describe(value)}, which cannot be sharded; leave it out")
+    return edges[0] if edges else None
+
+
+def _read(name: str, x: Any, *shapes: tuple[int, ...]) -> Tensor:
+    if not isinstance(x, Tensor) or x.dim() != 2 or x.is_floating_point() or x.is_complex():
+        raise ValueError(f"{name} is {describe(x)}; pass a [batch, tokens] tensor of integers")
+    if shapes and x.shape not in shapes:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but input_ids {tuple(shapes[0])}; "
+            "pass both whole, neither shifted nor sharded"
+        )
+    return x.to("cpu", torch.int64)
+
+
+def _read_mask(mask: Any, shape: torch.Size) -> Tensor:
+    if isinstance(mask, Tensor) and len(bad := mask[(mask != 0) & (mask != 1)]):
+        raise ValueError(
+            f"attention_mask holds {bad[0]}; pass 1 for a token and 0 for padding, "
+            "and mark documents with cu_seqlens or position_ids"
+        )
+    return _read("attention_mask", mask != 0 if isinstance(mask, Tensor) else mask, shape) != 0
+
+
+def _read_edges(cu_seqlens: Integers, ids: Tensor) -> Tensor:
+    edges = torch.from_numpy(read_boundaries(cu_seqlens))
+    if edges[-1] != ids.numel():
+        raise ValueError(
+            f"cu_seqlens ends at {edges[-1]}, but input_ids of shape {tuple(ids.shape)} has "
+            f"{ids.numel()} tokens; pass the boundaries in input_ids.flatten(), padding included"
+        )
+    return edges
+
+
+def describe(x: Any) -> str:
+    if isinstance(x, Tensor):
+        return f"a {x.dtype} tensor of shape {tuple(x.shape)}"
+    return f"a {type(x).__name__}"

@@ -1,0 +1,195 @@
+"""Which back end does what, and that every GPU kernel compiles and fits its card."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ring_flash_attn.kernels import backends
+from ring_flash_attn.kernels.interface import Scoring
+from ring_flash_attn.kernels.launch import Card
+from tests.support.cases import Case, check
+
+pytest.importorskip("triton")
+
+from tests.support import offline
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EVERY_FEATURE = {
+    "softcap": 30.0,
+    "sinks": torch.ones(2),
+    "slopes": torch.ones(1, 1, 2),
+    "dropout_p": 0.1,
+    "seed": torch.tensor([1]),
+}
+# A call for each row of the table in docs/backends.md.
+FEATURES = {
+    "bf16 and fp16": {"dtype": FP16},
+    "fp32": {"dtype": FP32},
+    "fp64": {"dtype": torch.float64},
+    "head sizes that are multiples of 8": {"size": 200},
+    "other head sizes": {"size": 100},
+    "another head size for `v`": {"size": 192, "v_size": 128},
+    "`softcap`": {"softcap": 30.0},
+    "`sinks`": {"sinks": torch.ones(2)},
+    "`alibi_slopes`": {"slopes": torch.ones(1, 1, 2)},
+    "`dropout_p`": {"dropout_p": 0.1},
+    "`deterministic`": {"deterministic": True},
+    "`scale` of 0 or less": {"scale": 0.0},
+}
+
+
+def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0.1, **features):
+    """The name of the back end for a call on a GPU."""
+    q, v = (
+        SimpleNamespace(is_cuda=True, device="cuda:0", dtype=dtype, shape=(1, 2, n))
+        for n in (size, v_size or size)
+    )
+    return backends.name_of(backends.choose(name, q, v, Scoring(scale, **features), deterministic))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(capability, kib=99):
+        monkeypatch.setattr(backends._load("vendor"), "is_flash_attention_available", lambda: True)
+        for module in (backends, *map(backends._load, ("hopper", "vendor", "triton"))):
+            monkeypatch.setattr(module, "card", lambda _: Card(capability, 1, kib * 1024))
+
+    yield install
+    backends._guarded.cache_clear()
+    backends._warn_once.cache_clear()
+
+
+def test_the_table_in_the_docs_is_true(card):
+    card((9, 0), kib=227)
+    text = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+    assert "| feature | `hopper` | `vendor` | `triton` | `torch` |" in text
+    rows = re.findall(r"^\| (.+?)" + r" \| (yes|no)" * 4 + r" \|$", text, re.MULTILINE)
+    assert [row[0] for row in rows] == list(FEATURES)
+    for feature, *cells in rows:
+        claims = dict(zip(("hopper", "vendor", "triton", "torch"), cells, strict=True))
+        assert choose("auto", **FEATURES[feature]) == next(n for n in claims if claims[n] == "yes")
+        for name, claim in claims.items():
+            if claim == "yes":
+                assert choose(name, **FEATURES[feature]) == name
+            else:
+                with pytest.raises(ValueError, match=f"backend is '{name}', which .*'auto'"):
+                    choose(name, **FEATURES[feature])
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
+def test_other_cards_get_pytorchs_kernels_or_else_the_portable_ones(card, capability):
+    card(capability)
+    assert choose("auto") == "vendor"
+    assert choose("auto", softcap=30.0) == choose("auto", size=200) == "triton"
+
+
+def test_a_card_too_small_for_the_tiles_gets_plain_pytorch(card):
+    card((7, 5), kib=64)
+    assert choose("auto", dtype=FP16) == "torch"
+
+
+@pytest.mark.parametrize(("capability", "count"), [((9, 0), 1), ((8, 0), 0), ((10, 0), 0)])
+def test_auto_warns_once_if_this_cards_back_end_does_not_load(
+    card, monkeypatch, recwarn, capability, count
+):
+    card(capability)
+    load = backends._load
+    monkeypatch.setattr(
+        backends, "_load", lambda n: ImportError("moved") if n == "hopper" else load(n)
+    )
+    assert [choose("auto"), choose("auto")] == ["vendor", "vendor"]
+    warning = "the 'hopper' back end does not load here (moved); using a slower one"
+    assert [(x.category, str(x.message)) for x in recwarn] == [(RuntimeWarning, warning)] * count
+
+
+@pytest.fixture
+def broken_gluon(monkeypatch):
+    """It imports, and rejects every kernel."""
+
+    def reject(*args, **options):
+        raise TypeError("unexpected keyword 'worker_num_regs'")
+
+    monkeypatch.setattr("triton.experimental.gluon._runtime.GluonJITFunction.run", reject)
+
+
+def test_auto_warns_once_and_goes_on_if_gluon_fails_to_compile(card, broken_gluon):
+    card((9, 0))
+    q = SimpleNamespace(is_cuda=True, device="cuda:0", dtype=BF16, shape=(1, 2, 128))
+    backend = backends.choose("auto", q, q, Scoring(0.1, softcap=30.0), False)
+    assert backends.name_of(backend) == "hopper"
+    with (
+        pytest.warns(RuntimeWarning, match="'hopper' .* not compile .*worker_num_regs") as caught,
+        offline.compiling(90) as kernels,
+    ):
+        offline.launch_step(backend, 128, 128, BF16)
+    assert len(caught) == 1 and choose("auto", softcap=30.0) == "triton"
+    assert {"_forward_kernel", "_dq_kernel", "_dkdv_kernel"} <= {x.name for x in kernels}
+
+
+def test_a_named_back_end_that_fails_to_compile_raises(broken_gluon):
+    with pytest.raises(TypeError, match="worker_num_regs"):
+        offline.compile_step("hopper", 128, 128, BF16)
+
+
+def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
+    card((9, 0))
+    with pytest.raises(TypeError):
+        backends._guarded("vendor").forward()
+    assert choose("auto") == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("size", "v_size", "dtype", "options", "may_spill"),
+    [
+        (128, 128, BF16, {}, 32),  # Addresses make way for the half of V that stays in registers.
+        (128, 128, BF16, {"softcap": 30.0}, 72),  # 4 KiB if P is rounded too late.
+        (64, 64, BF16, {"step": "only", "sinks": torch.ones(2)}, 40),  # In the loader.
+        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 36),
+        (192, 128, BF16, {"step": "only"}, 0),
+        (256, 256, FP16, {}, 36),  # In the epilogue, where the old output is read.
+    ],
+)
+def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
+    reports = map(offline.inspect, offline.compile_step("hopper", size, v_size, dtype, **options))
+    for report in (report for report in reports if report.name != "_delta_kernel"):
+        assert "HGMMA" in report.sass and not report.warnings
+        assert report.spilled <= may_spill
+        assert report.shared <= offline.SHARED_MEMORY[90] * 1024
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "dtype", "features"),
+    [
+        *((86, size, BF16, EVERY_FEATURE) for size in (64, 128, 256)),
+        *((86, size, FP32, {}) for size in (64, 128, 256)),
+        *((80, size, FP16, {}) for size in (128, 256)),
+        *((120, size, BF16, {}) for size in (64, 128, 256)),
+        (89, 1, FP16, {}),
+        (90, 128, BF16, {}),
+        (90, 256, BF16, {}),
+        (90, 128, FP32, {}),
+        (100, 64, FP32, {}),
+    ],
+)
+def test_portable_kernels_fit_the_shared_memory(capability, size, dtype, features):
+    for kernel in offline.compile_step("triton", size, size, dtype, capability, **features):
+        assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.metadata.tmem_size <= 512  # The columns of sm_100's tensor memory.
+        assert ".tf32" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_new_lengths_need_no_new_kernels(backend):
+    kernels = [
+        kernel
+        for tokens in (1, *range(1000, 1080, 4))
+        for kernel in offline.compile_step(backend, 128, 128, BF16, tokens=tokens)
+    ]
+    assert len({kernel.hash for kernel in kernels}) == len({kernel.name for kernel in kernels})
+
+
+def test_the_widest_heads_are_right_with_a_kernel_each_for_dk_and_dv(gloo):
+    check(Case(backend="triton", dtype=FP32, world=2, size=136, v_size=24, dropout_p=0.2), gloo)

@@ -1,0 +1,152 @@
+"""What only a GPU shows: real NCCL, streams, graphs, and a long run of drawn cases."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ring_flash_attn import Layout, attention, gather
+from ring_flash_attn.kernels import backends
+from tests.support.cases import STRATEGIES, Case, assert_accurate, check, run, run_rank
+from tests.support.drawing import draw_call, draw_kernel
+
+pytestmark = pytest.mark.gpu
+REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lengths": (4001,)},
+        {"lengths": (900, 3, 2100), "layout": "striped", "causal": False, "strides": "fused"},
+        {"lengths": (3000,), "layout": "contiguous", "window": (500, 0), "batch": 2},
+        {"lengths": (1,)},
+    ],
+    ids=["causal", "pack", "window", "idle ranks"],
+)
+def test_every_strategy_runs_on_nccl(nccl, world, strategy, changes):
+    check(REALISTIC.but(world=world, strategy=strategy, **changes), nccl)
+
+
+def test_a_fresh_nccl_group_may_begin_with_an_idle_rank(nccl):
+    case = REALISTIC.but(world=3, lengths=(200, 100), layout="contiguous")
+    parts = nccl.run([[0, 1, 3]], run_rank, case)
+    assert_accurate(case, {"out": case.make_layout().unshard([part["out"] for part in parts])})
+
+
+def calls_without_waiting(group, case):
+    rank, x = dist.get_rank(group), case.tensors()
+    q, k, v = (case.make_layout().shard(x[name], rank).requires_grad_() for name in "qkv")
+    options = {"group": group, "strategy": case.strategy}
+    attention(q, k, v, case.make_layout(), **options).sum().backward()  # Connects and compiles.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fresh = Layout.zigzag([0, 256, sum(case.lengths)], case.world)
+        gather(attention(q, k, v, fresh, **options), fresh, group).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return q.grad.isfinite().all().item()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_even_a_new_plan_never_waits_for_the_gpu(nccl, strategy):
+    case = REALISTIC.but(world=2, lengths=(1024,), strategy=strategy)
+    assert all(nccl.run(2, calls_without_waiting, case))
+
+
+def test_boundaries_refilled_behind_pytorchs_back_stop_the_program():
+    script = """
+import torch, ring_flash_attn
+boundaries = torch.tensor([0, 2, 8], device="cuda")
+ring_flash_attn.Layout.zigzag(boundaries, 1)
+boundaries.data[1] = 6
+ring_flash_attn.Layout.zigzag(boundaries, 1)
+torch.cuda.synchronize()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "cu_seqlens was refilled" in done.stdout + done.stderr
+
+
+def test_a_plan_may_be_used_from_another_stream():
+    case = REALISTIC.but(lengths=(777,))
+    check(case)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check(case)
+
+
+def test_a_cuda_graph_outlives_its_plan():
+    case = REALISTIC.but(lengths=(300, 500))
+    x = case.tensors()
+    q = torch.zeros_like(x["q"])
+    attention(q, x["k"], x["v"], case.make_layout(), causal=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attention(q, x["k"], x["v"], case.make_layout(), causal=True)
+    for tokens in range(700, 740):  # Pushes the plan out of the cache.
+        attention(q[:tokens], x["k"][:tokens], x["v"][:tokens], Layout.zigzag(tokens, 1))
+    q.copy_(x["q"])
+    graph.replay()
+    assert_accurate(case, {"out": out})
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256))]
+)
+def test_a_program_of_many_lanes_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    shape = {"lengths": (600, 1, 290), "batch": 5, "heads": 3, "kv_heads": 3, "size": size}
+    case = REALISTIC.but(**shape, world=world, dtype=dtype, backend="hopper", crowded=True)
+    check(case, staged)
+    k = case.tensors()["k"].cpu()
+    k[1, 420, 2] *= 60  # Rows after it score up to about 150 on it, and overflow from 44 on.
+    k[4, 150, 0] *= 60
+    case = case.but(given={"k": k})
+    results = run(case, staged)
+    assert_accurate(case, {name: results[name] for name in ("out", "lse", "dv")})
+
+
+def compile_for(group, kernels):
+    """Each rank compiles for one case, and the others then find its kernels on disk."""
+    from tests.support.offline import launch_step
+
+    case = kernels[dist.get_rank(group)]
+    features = {"softcap": case.softcap, "dropout_p": case.dropout_p}
+    if case.alibi:
+        features["slopes"] = torch.ones(1, 1, 2, device="cuda")
+    if case.sinks:
+        features["sinks"] = torch.ones(2, device="cuda")
+    if case.dropout_p:
+        features["seed"] = torch.tensor([1], device="cuda")
+    for step in ("only", "first", "later"):
+        backend = backends._load(case.backend)
+        launch_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)
+
+
+def draw_gpu_kernel(rng, hopper):
+    if not hopper:
+        return draw_kernel(rng, [torch.float16, torch.bfloat16, torch.float32], backend="triton")
+    case = draw_kernel(rng, [torch.float16, torch.bfloat16], alibi=None, dropout_p=0.0)
+    sizes = {name: -(-getattr(case, name) // 8) * 8 for name in ("size", "v_size")}
+    return case.but(backend="hopper", **sizes)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
+def test_drawn_cases_match_the_reference(staged, seed):
+    """A round is 4 sets of kernels with 84 calls each."""
+    rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
+    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
+    staged.run(4, compile_for, kernels)
+    failures = []
+    for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
+        try:
+            check(case.but(crowded=case.backend == "hopper" and case.seed % 2), staged)
+        except AssertionError as failure:
+            failures.append(str(failure))
+    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])
