@@ -19,7 +19,7 @@ test: $(READY)
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
 newest-triton: $(READY) build/triton-$(NEWEST_TRITON)/ready
 	PYTHONPATH=build/triton-$(NEWEST_TRITON) OMP_NUM_THREADS=1 $(RUN) -m pytest \
-		tests/test_every_kernel.py
+		tests/kernels/test_every_kernel.py
 
 lint: $(READY)
 	$(RUN) -m ruff check .

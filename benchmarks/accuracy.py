@@ -7,8 +7,7 @@ bf16 and summed in bf16 from step to step.
 """
 
 import argparse
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -19,34 +18,44 @@ from torch import Tensor
 from common import plots, timing
 from ring_flash_attn import Layout, attention, gather, reference
 from ring_flash_attn.cli.launch import process_group
-from ring_flash_attn.comm.transport import Message, Ranks
-from ring_flash_attn.kernels.interface import Kernels
+from ring_flash_attn.comm.transport import Transfer, Transport
+from ring_flash_attn.kernels.interface import Kernels, Operands
+from ring_flash_attn.kernels.launch import Launch, Memory
 
 NAMES = "out", "dq", "dk", "dv"
 
 
-@contextlib.contextmanager
-def summing_in_bf16() -> Iterator[None]:
-    backward, post = Kernels.backward, Ranks.post
+class Rounding(Transport):
+    """Rounds the sums of dK and dV that it sends on. `sums` is their size in bytes."""
 
-    def rounded_backward(self: Kernels, *args: Any) -> None:
-        *inputs, dq, dk, dv = args
-        part = torch.zeros_like(dq)
-        backward(self, *inputs, part, dk, dv)
-        dq.add_(part.bfloat16())
+    def __init__(self, group: Any, sums: int) -> None:
+        super().__init__(group)
+        self.sums = sums
+
+    def start(self, transfers: Sequence[Transfer]) -> list[Any]:
+        for total in (
+            x.source.view(torch.float32) for x in transfers if len(x.source) == self.sums
+        ):
+            total.copy_(total.bfloat16())
+        return super().start(transfers)
+
+
+def rounding_backward(
+    self: Kernels, x: Operands, *rest: Any, bind: Any = Kernels.backward
+) -> Launch:
+    """Rounds each kernel's gradients, and the sum of dq."""
+    launch = bind(self, x, *rest)
+
+    def rounded(memory: Memory) -> None:
+        dq, dk, dv = (ref.tensor(memory) for ref in (x.dq, x.dk, x.dv))
+        so_far = dq.clone()
+        dq.zero_()
+        launch(memory)
+        dq.copy_(so_far + dq.bfloat16())
         for total in (dq, dk, dv):
             total.copy_(total.bfloat16())
 
-    def rounded_post(self: Ranks, sends: Sequence[Message], receives: Sequence[Message]) -> Any:
-        for message in sends:
-            message.tensor.copy_(message.tensor.bfloat16())
-        return post(self, sends, receives)
-
-    with (
-        mock.patch.object(Kernels, "backward", rounded_backward),
-        mock.patch.object(Ranks, "post", rounded_post),
-    ):
-        yield
+    return rounded
 
 
 def errors(group: Any, tokens: int, size: int, device: torch.device) -> list[dict[str, float]]:
@@ -56,14 +65,14 @@ def errors(group: Any, tokens: int, size: int, device: torch.device) -> list[dic
     layout = Layout.zigzag(tokens, group.size())
     *qkv, dout = (layout.shard(x, rank).requires_grad_() for x in inputs)
 
-    def run() -> dict[str, Tensor]:
-        out = attention(*qkv, layout, group=group, causal=True, strategy="ring")
+    def run(where: Any) -> dict[str, Tensor]:
+        out = attention(*qkv, layout, group=where, causal=True, strategy="ring", check=False)
         local = out.detach(), *torch.autograd.grad(out, qkv, dout)
         return {name: gather(x, layout, group) for name, x in zip(NAMES, local, strict=True)}
 
-    results = [run()]
-    with summing_in_bf16():
-        results.append(run())
+    results = [run(group)]
+    with mock.patch.object(Kernels, "backward", rounding_backward):
+        results.append(run(Rounding(group, 2 * dout.numel() * 4)))
     if rank:
         return []
     exact = reference.evaluate(*inputs[:3], reference.Options(causal=True), inputs[3])

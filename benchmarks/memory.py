@@ -114,9 +114,7 @@ def reserved(results: Results) -> bool:
     world, first = dist.get_world_size(), dist.get_rank() == 0
     layout, given, passed = Layout.zigzag(world * TOKENS, world), inputs(TOKENS), True
     if first:
-        print(
-            f"{IN_A_ROW} calls in a row on {world} NCCL ranks of {TOKENS:,} tokens, inputs included."
-        )
+        print(f"{IN_A_ROW} calls in a row on {world} NCCL ranks of {TOKENS:,} tokens, with inputs.")
         print("strategy   allocated MiB  reserved MiB")
     for strategy in STRATEGIES:
         step(layout, strategy, *given, None)  # Compiles and connects.

@@ -9,14 +9,15 @@ import argparse
 from collections.abc import Callable
 from itertools import accumulate
 
-from ring_flash_attn.planning.costs import Model
-from ring_flash_attn.planning.needs import Demand
-
 from common import plots, timing
-from common.workloads import HEADS, KV_HEADS, SIZE, TOKENS, lognormal_pack
+from common.workloads import HEADS, KV_HEADS, SIZE, TOKENS, forward_flop, lognormal_pack
 from ring_flash_attn import Layout
+from ring_flash_attn.planning import routes
+from ring_flash_attn.planning.cluster import Cluster, Rates
+from ring_flash_attn.planning.simulate import Simulator
 from ring_flash_attn.planning.spans import Window
-from ring_flash_attn.planning.strategies import Rates, Shape, choose
+from ring_flash_attn.planning.spec import Shape, Spec
+from ring_flash_attn.planning.traffic import Survey
 
 SHAPE, CAUSAL, RATES = Shape(HEADS, KV_HEADS, SIZE, SIZE), Window.of(True), Rates()
 WORKLOADS: dict[str, Callable[[int], Layout]] = {
@@ -38,11 +39,12 @@ COLUMNS = {
 def efficiency(layout: Layout, per_host: int | None, strategy: str) -> tuple[float, str]:
     """The percentage of a step that the visible pairs would take at the kernels' full rate, and
     the strategy taken."""
-    hosts = [rank // per_host if per_host else 0 for rank in range(layout.world_size)]
-    route = choose(strategy, layout, CAUSAL, SHAPE, lambda: hosts)
-    cost = Model(Demand.of(layout, CAUSAL), SHAPE, hosts, RATES).cost(route)
-    share = cost.pairs.mean() * sum(SHAPE.flops()) / RATES.kernel / cost.seconds
-    return 100 * float(share), route.strategy
+    world, spec = layout.world_size, Spec(layout, CAUSAL, SHAPE, strategy)
+    cluster = Cluster([rank // (per_host or world) for rank in range(world)], RATES)
+    route = routes.choose(spec, cluster)
+    seconds = Simulator(Survey(spec, route.team, exact=True), route, cluster).run().seconds
+    flop = 3.5 * forward_flop(layout.cu_seqlens.diff().tolist(), HEADS, SIZE) / world
+    return 100 * flop / (RATES.tflops * 1e12) / seconds, route.strategy
 
 
 def main() -> None:
@@ -51,8 +53,8 @@ def main() -> None:
     timing.add_outputs(parser)
     args = parser.parse_args()
     note = (
-        f"A model, not a measurement: {RATES.kernel / 1e12:g} TFLOP/s, NVLink of "
-        f"{RATES.link / 1e9:g} GB/s, {RATES.network * 8 / 1e9:g} Gb/s between machines of 8."
+        f"A model, not a measurement: {RATES.tflops:g} TFLOP/s, NVLink of "
+        f"{RATES.link:g} GB/s, {RATES.network * 8:g} Gb/s between machines of 8."
     )
     print(note)
     results: dict[str, dict[str, dict[int, float]]] = {}

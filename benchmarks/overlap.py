@@ -19,7 +19,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -27,8 +26,8 @@ import torch.distributed as dist
 
 from common import checks, plots, timing
 from ring_flash_attn import Layout, attention
-from ring_flash_attn.comm.transport import Message, Ranks
-from ring_flash_attn.kernels import torch as plain
+from ring_flash_attn.comm.transport import Transfer, Transport
+from ring_flash_attn.kernels.interface import Kernels
 
 TARGET = 1.15
 HEADS, KV_HEADS, SIZE = 4, 1, 128
@@ -41,8 +40,25 @@ ROWS = {
     "floor": "  floor of the schedule",
 }
 
-Messages = Sequence[Message]
-_real_post = Ranks.post
+Messages = Sequence[tuple[int, int]]  # Each a peer, and bytes.
+
+
+def messages(transfers: Sequence[Transfer], rank: int) -> tuple[Messages, Messages]:
+    """What goes out to other ranks, and what comes in."""
+    sends, receives = (
+        [(p, n * x.source.itemsize) for x in transfers for p, n in x[way].items() if p != rank]
+        for way in (3, 4)
+    )
+    return sends, receives
+
+
+class Through(Transport):
+    """All ranks, with `post` deciding what becomes of each exchange."""
+
+    post: Callable[[Transport, Sequence[Transfer]], Any]
+
+    def start(self, transfers: Sequence[Transfer]) -> list[Any]:
+        return [self.post(self, transfers)]
 
 
 class Links:
@@ -64,20 +80,32 @@ class Links:
         self._out_free, self._in_free = shared(world), shared(world)
         self.computing = 0.0  # Seconds that this rank has spent between posting and waiting.
 
-    def post(self, rate: float, ranks: Ranks, sends: Messages, receives: Messages) -> Any:
-        booked = [self._book(ranks.rank, m.peer, 0, m.tensor.nbytes / rate) for m in sends]
-        booked += [self._book(m.peer, ranks.rank, 1, m.tensor.nbytes / rate) for m in receives]
-        transfers, posted = _real_post(ranks, sends, receives), time.monotonic()
+    def post(self, rate: float, transport: Transport, transfers: Sequence[Transfer]) -> Any:
+        arrive = self.book(rate, transport.rank, *messages(transfers, transport.rank))
+        works, posted = Transport.start(transport, transfers), time.monotonic()
 
         def wait() -> None:
             self.computing += time.monotonic() - posted
-            transfers.wait()
+            for work in works:
+                work.wait()
+            arrive()
+
+        return SimpleNamespace(wait=wait)
+
+    def book(
+        self, rate: float, rank: int, sends: Messages, receives: Messages
+    ) -> Callable[[], None]:
+        """Returns what waits until all of them have arrived."""
+        booked = [self._book(rank, peer, 0, size / rate) for peer, size in sends]
+        booked += [self._book(peer, rank, 1, size / rate) for peer, size in receives]
+
+        def arrive() -> None:
             for source, target, number in booked:
                 while (arrival := self._arrival(source, target, number)) is None:
                     time.sleep(1e-4)
                 time.sleep(max(0.0, arrival - time.monotonic()))
 
-        return SimpleNamespace(wait=wait)
+        return arrive
 
     def _book(self, source: int, target: int, end: int, seconds: float) -> tuple[int, int, int]:
         with self._lock:
@@ -97,46 +125,51 @@ class Links:
 
 
 class NoLinks:
-    """Moves nothing. It notes each phase's messages, and how long the kernel beside them takes."""
+    """Moves nothing. It notes each exchange, and how long the work beside it takes."""
 
     def __init__(self) -> None:
-        self.messages: list[tuple[Messages, Messages]] = []
+        self.exchanges: list[Sequence[Transfer]] = []
         self.seconds: list[float] = []
 
-    def post(self, ranks: Ranks, sends: Messages, receives: Messages) -> Any:
-        for message in receives:
-            message.tensor.zero_()  # Stale bytes may be denormal numbers, which are slow.
-        self.messages.append((sends, receives))
+    def post(self, transport: Transport, transfers: Sequence[Transfer]) -> Any:
+        for transfer in transfers:
+            transfer.target.zero_()  # Stale bytes may be denormal numbers, which are slow.
+        self.exchanges.append(transfers)
         start = time.monotonic()
         return SimpleNamespace(wait=lambda: self.seconds.append(time.monotonic() - start))
 
 
 def pace(args: argparse.Namespace) -> None:
     """Each kernel runs, and then waits out a time in proportion to its FLOP."""
-    pairs = args.tokens * (args.ranks * args.tokens + 1) / 2
+    pairs = HEADS * args.tokens * (args.ranks * args.tokens + 1) / 2
 
-    def paced(kernel: Callable[..., None], share: float) -> Callable[..., None]:
-        def run(*given: Any) -> None:
-            end = time.monotonic() + args.paced * share * given[3].spans.pairs / pairs
-            kernel(*given)
-            time.sleep(max(0.0, end - time.monotonic()))
+    def paced(bind: Callable[..., Any], share: float) -> Callable[..., Any]:
+        def bind_paced(kernels: Kernels, x: Any, block: Any, *rest: Any) -> Any:
+            launch, work = bind(kernels, x, block, *rest), block.spans.pairs * x.q.shape[2]
 
-        return run
+            def run(memory: Any) -> None:
+                end = time.monotonic() + args.paced * share * work / pairs
+                launch(memory)
+                time.sleep(max(0.0, end - time.monotonic()))
 
-    plain.forward, plain.backward = paced(plain.forward, 1 / 3.5), paced(plain.backward, 2.5 / 3.5)
+            return launch and run
+
+        return bind_paced
+
+    Kernels.forward = paced(Kernels.forward, 1 / 3.5)
+    Kernels.backward = paced(Kernels.backward, 2.5 / 3.5)
 
 
 def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, float]:
-    world, ranks = dist.group.WORLD, Ranks.named("")
+    world, transport = dist.group.WORLD, Through(dist.group.WORLD)
     shapes = ((1, args.tokens, heads, SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS))
     inputs = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
 
     def step(post: Callable[..., Any], tensors: list[torch.Tensor] = inputs) -> Any:
         q, k, v = (x.detach().requires_grad_() for x in tensors[:3])
-        layout = Layout.zigzag(args.ranks * q.shape[1], args.ranks)
-        with mock.patch.object(Ranks, "post", lambda *given: post(*given)):
-            out = attention(q, k, v, layout, causal=True, strategy=args.strategy)
-            return torch.autograd.grad(out, (q, k, v), tensors[3])
+        layout, transport.post = Layout.zigzag(args.ranks * q.shape[1], args.ranks), post
+        out = attention(q, k, v, layout, group=transport, causal=True, strategy=args.strategy)
+        return torch.autograd.grad(out, (q, k, v), tensors[3])
 
     def once(work: timing.Step) -> float:
         dist.barrier()
@@ -149,8 +182,8 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
         return once(partial(step, runs[-1].post))
 
     def transfers() -> None:
-        for sends, receives in runs[0].messages:
-            slowed(ranks, sends, receives).wait()
+        for exchange in runs[0].exchanges:
+            slowed(transport, exchange).wait()
 
     short, quick = Layout.zigzag(16 * args.ranks, args.ranks), partial(links.post, 1e9)
     shape = HEADS, KV_HEADS, SIZE
@@ -160,8 +193,8 @@ def measure(rank: int, args: argparse.Namespace, links: Links) -> dict[str, floa
     runs: list[NoLinks] = []
     compute()  # Plans.
     seconds = float(np.median([compute() for _ in range(3)])) / 1e3
-    sizes = [[sum(m.tensor.nbytes for m in way) for way in phase] for phase in runs[0].messages]
-    moved = np.max(sizes, axis=1)  # In each phase, on the busier of the rank's two links.
+    sizes = [[sum(n for _, n in way) for way in messages(x, rank)] for x in runs[0].exchanges]
+    moved = np.max(sizes, axis=1)  # In each exchange, on the busier of the rank's two links.
     rate = timing.largest(moved.sum(), world) / (seconds * args.ratio)
     slowed = partial(links.post, rate)
 

@@ -1,6 +1,6 @@
 """Balance, planning time and agreement time, against their targets. Needs no GPU.
 
-    python benchmarks/planning.py [--only agreement|planning|balance]
+    python benchmarks/planning.py [--only agreement|planning|scale|balance]
 
 Planning is timed in process CPU time, on a new pack each time. Agreement runs on 8 real processes;
 its wall time means little unless the machine has a core for each.
@@ -9,35 +9,46 @@ its wall time means little unless the machine has a core for each.
 import argparse
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from ring_flash_attn.planning.needs import Demand
-from ring_flash_attn.runtime.examine import examine
 
 from common import plots, timing
 from common.workloads import lognormal_pack
 from ring_flash_attn import Layout
-from ring_flash_attn.comm.agreement import agreed
-from ring_flash_attn.comm.transport import Ranks
-from ring_flash_attn.planning import plans, strategies
-from ring_flash_attn.planning.layout import decode
+from ring_flash_attn.comm.transport import transport_of
+from ring_flash_attn.planning import routes
+from ring_flash_attn.planning.cluster import Cluster
+from ring_flash_attn.planning.schedule import Attend, Move
+from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spans import Window
-from ring_flash_attn.runtime.call import STRATEGIES, Arguments, Sharding
+from ring_flash_attn.planning.spec import STRATEGIES, Shape, Spec
+from ring_flash_attn.planning.strategies import Pass, schedule
+from ring_flash_attn.planning.traffic import Survey
+from ring_flash_attn.runtime import run
+from ring_flash_attn.runtime.call import Arguments, Sharding
 
 Results = dict[str, dict[str, dict[str, float]]]
 
 LAYOUTS = ("contiguous", "zigzag", "striped", "balanced")
-# Tokens, documents, ranks, and the target in ms.
-WORKLOADS = ((2**16, 64, 8, 5.0), (2**20, 1000, 64, 100.0))
-SHAPE = strategies.Shape(heads=32, kv_heads=8, head_size=128, v_head_size=128)
+WORKLOADS = (2**16, 64, 8), (2**20, 1000, 64)  # Tokens, documents and ranks.
+SHAPE = Shape(heads=32, kv_heads=8, head_dim=128, v_head_dim=128)
+# For 10M tokens: the layout, documents, ranks and window, and the targets in seconds and MiB.
+LARGE = (
+    ("zigzag", 2500, 512, -1, 1.5, 250),
+    ("zigzag", 100_000, 512, -1, 8.0, 600),
+    ("striped", 1, 4096, 1023, 8.0, 600),
+)
 AGREEMENT_RANKS, AGREEMENT_TARGET = 8, 1.0
 
 
@@ -47,47 +58,82 @@ def cpu_ms(function: Callable[..., object], *args: object) -> float:
     return (time.process_time() - start) * 1e3
 
 
-def plan_once(kind: str, strategy: str, boundaries: Any, world: int) -> Any:
-    """All that the first call on a new pack does, for a rank in the middle, 8 to a machine."""
-    layout, window = decode(getattr(Layout, kind)(boundaries, world)._code), Window.of(True)
-    hosts = [rank // 8 for rank in range(world)]
-    route = strategies.choose(strategy, layout, window, SHAPE, lambda: hosts)
-    return layout, plans.plan(layout, world // 2, window, *route)
+def pack(rng: np.random.Generator, tokens: int, documents: int) -> Any:
+    ends = np.cumsum(rng.lognormal(7.5, 1.3, documents))
+    return np.append(0, (ends / ends[-1] * tokens).round().astype(np.int64))
+
+
+def plan_once(kind: str, strategy: str, boundaries: Any, world: int, left: int = -1) -> Share:
+    """A new layout, its route, and the blocks and indices of a middle rank. 8 share a machine."""
+    spec = Spec(
+        getattr(Layout, kind)(boundaries, world), Window.of(True, (left, 0)), SHAPE, strategy
+    )
+    route = routes.choose(spec, Cluster(tuple(rank // 8 for rank in range(world))))
+    share = Share(spec, route, world // 2)
+    steps = [x for backward in (False, True) for x in schedule(route, SHAPE, Pass(backward)).steps]
+    indices = {y.through for x in steps if type(x.op) is Move for z in x.op.sums for y in z.terms}
+    held = [share.index(index) for index in indices if index]
+    held += [share.block(x.op.keys) for x in steps if type(x.op) is Attend]
+    return share
 
 
 def check(kind: str, boundaries: Any, world: int) -> None:
     """A query sees as many keys as its position, and itself."""
-    layout, plan = plan_once(kind, "direct", boundaries, world)
-    blocks = plan.own, *(step.block for step in plan.steps if step.block)
-    found, due = sum(x.spans.pairs for x in blocks), (layout.positions(world // 2) + 1).sum()
-    if found != due:
+    share = plan_once(kind, "direct", boundaries, world)
+    steps = schedule(share.route, SHAPE, Pass()).steps
+    found = sum(share.block(x.op.keys).spans.pairs for x in steps if type(x.op) is Attend)
+    if found != (due := (share.spec.layout.positions(world // 2) + 1).sum()):
         raise ArithmeticError(f"the plan for {kind} has {found} pairs, and not {due}")
 
 
 def planning(repeats: int, results: Results) -> bool:
-    rng, passed = np.random.default_rng(0), True
-
-    def pack(tokens: int, documents: int) -> Any:
-        ends = np.cumsum(rng.lognormal(7.5, 1.3, documents))
-        return np.append(0, (ends / ends[-1] * tokens).round().astype(np.int64))
+    rng = np.random.default_rng(0)
 
     def sample(kind: str, strategy: str, tokens: int, documents: int, world: int) -> float:
-        return cpu_ms(plan_once, kind, strategy, pack(tokens, documents), world)
+        return cpu_ms(plan_once, kind, strategy, pack(rng, tokens, documents), world)
 
-    for tokens, documents, world, target in WORKLOADS:
+    for tokens, documents, world in WORKLOADS:
         print(f"\nA new layout and one rank's plan: {tokens:,} tokens, {documents:,} documents,")
-        print(f"{world} ranks. Median CPU ms of {repeats} packs; the target is {target:g}.")
+        print(f"{world} ranks. Median CPU ms of {repeats} packs.")
         print(" " * 10, *(f"{strategy:>10}" for strategy in STRATEGIES))
-        # As in a training run, the caches are full, so a new plan reuses an old one's memory.
-        for _ in range(40):
-            plan_once("zigzag", "ulysses", pack(tokens, documents), world)
         table = results[f"ms to plan {tokens:,} tokens"] = {}
         for kind in LAYOUTS:
-            check(kind, pack(tokens, documents), world)
+            check(kind, pack(rng, tokens, documents), world)
             timers = {x: partial(sample, kind, x, tokens, documents, world) for x in STRATEGIES}
             table[kind] = {name: ms for name, (ms, _) in timing.race(timers, repeats).items()}
             print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in table[kind].values()))
-            passed &= max(table[kind].values()) < target
+    return True
+
+
+def kibibytes(name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def plan_large(kind: str, documents: int, world: int, left: int) -> tuple[float, float, str]:
+    """In a fresh process: CPU seconds, the MiB by which its peak grows, and the strategy."""
+    boundaries = pack(np.random.default_rng(0), 10**7, documents)
+    before, start = kibibytes("VmRSS"), time.process_time()
+    route = plan_once(kind, "auto", boundaries, world, left).route
+    grown = kibibytes("VmHWM") - before
+    return time.process_time() - start, grown / 2**10, route.strategy
+
+
+def scale(results: Results) -> bool:
+    print('\nA new layout of 10M tokens, and one rank\'s plan for "auto". Targets are in brackets.')
+    passed = True
+    for kind, documents, world, left, most_seconds, most_mib in LARGE:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            seconds, mib, strategy = process.submit(
+                plan_large, kind, documents, world, left
+            ).result()
+        name = f"{kind}, {documents:,} documents, {world:,} ranks" + f", window {left + 1:,}" * (
+            left >= 0
+        )
+        results.setdefault("s to plan 10M tokens", {"auto": {}})["auto"][name] = seconds
+        print(
+            f"{name:50}{seconds:6.2f} s ({most_seconds:g}){mib:6.0f} MiB ({most_mib}), {strategy}"
+        )
+        passed &= seconds < most_seconds and mib < most_mib
     return passed
 
 
@@ -96,9 +142,9 @@ def balance(results: Results, packs: int = 1000, tokens: int = 2**16, world: int
     for seed in range(packs):
         timing.progress(f"pack {seed + 1} of {packs}")
         layout = Layout.balanced([0, *accumulate(lognormal_pack(tokens, seed))], world)
-        demand = Demand.of(layout, Window.of(True))
-        slowest.append(demand.work.max() / demand.work.mean() - 1)
-        rows.append(demand.foreign_rows.sum() / ((world - 1) * tokens))
+        survey = Survey(Spec(layout, Window.of(True), SHAPE), exact=True)
+        slowest.append(survey.pairs.max() / survey.pairs.mean() - 1)
+        rows.append(survey.received[:, 1:].sum() / ((world - 1) * tokens))
     timing.progress("")
     shares = {"slowest over the mean": 100 * max(slowest), "direct's rows": 100 * np.mean(rows)}
     results["% on balanced packs"] = {"balanced": shares}
@@ -111,18 +157,17 @@ def balance(results: Results, packs: int = 1000, tokens: int = 2**16, world: int
 
 
 def agree(rank: int, store: str, calls: int, results: Any) -> None:
-    """Times the exchange alone, on the fields of a real call."""
+    """Times finding a cached plan and comparing its fields."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, world_size=AGREEMENT_RANKS, rank=rank)
-    ranks, layout = Ranks.named(""), Layout.zigzag(8 * AGREEMENT_RANKS, AGREEMENT_RANKS)
+    transport, layout = transport_of(None), Layout.zigzag(8 * AGREEMENT_RANKS, AGREEMENT_RANKS)
     q = torch.zeros(8, 4, 16)
     unset = dict.fromkeys(["group", "window", "scale", "alibi_slopes", "deterministic"])
-    sharding = Sharding("layout", layout._code)
-    found = examine(Arguments().call(q, q, q, sharding, causal=True, dropout_p=0, **unset), ranks)
+    call = Arguments().call(q, q, q, Sharding("layout", layout), causal=True, dropout_p=0, **unset)
 
     def exchange(count: int) -> None:
         for _ in range(count):
-            agreed(ranks, True, lambda: found)
+            run.agree(call, "attention", run.find_plan, transport)
 
     exchange(20)
     start = time.perf_counter()
@@ -148,7 +193,7 @@ def agreement(calls: int, results: Results) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
-    parser.add_argument("--only", choices=["agreement", "planning", "balance"])
+    parser.add_argument("--only", choices=["agreement", "planning", "scale", "balance"])
     parser.add_argument("--packs", type=int, default=15, help="new packs for each figure")
     parser.add_argument("--calls", type=int, default=500, help="agreements to time")
     timing.add_outputs(parser)
@@ -156,6 +201,7 @@ def main() -> int:
 
     results: Results = {}
     passed = args.only not in (None, "planning") or planning(args.packs, results)
+    passed &= args.only not in (None, "scale") or scale(results)
     passed &= args.only not in (None, "balance") or balance(results)
     passed &= args.only not in (None, "agreement") or agreement(args.calls, results)
     timing.save(args.json, results)

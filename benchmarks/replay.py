@@ -144,9 +144,7 @@ def main() -> None:
         print(f"{PEER} runs on {peers.kernels_of_peer()}")
     if args.trace:
         args.trace.mkdir(parents=True, exist_ok=True)
-    print(
-        f"One rank of {WORLD}, replayed with links of {args.link:g} GB/s: {timing.describe_machine()}"
-    )
+    print(f"One rank of {WORLD}, replayed at {args.link:g} GB/s: {timing.describe_machine()}")
 
     results = {}
     with contextlib.ExitStack() as stack:

@@ -101,6 +101,8 @@ def contestants(job: Job, args: argparse.Namespace) -> list[Contestant]:
 
 
 def measure(job: Job, label: str, args: argparse.Namespace, peer: Executor) -> Iterator[report.Row]:
+    from common import scaling_model as model
+
     def run(who: Contestant, task: Callable[[Contestant, Job], Any], job: Job = job) -> Any:
         return peer.submit(task, who, job).result() if who.library == PEER else task(who, job)
 
@@ -127,7 +129,7 @@ def measure(job: Job, label: str, args: argparse.Namespace, peer: Executor) -> I
         if args.trace and job.world == args.world_sizes[-1]:
             name = "-".join(f"{label} {who.name} rank{dist.get_rank()}".replace(",", "").split())
             run(who, partial(steps.trace, args.trace / f"{name}.json"))
-        ms, spread = timings[who.name]
+        (ms, spread), ours = timings[who.name], who.library == OURS
         yield {
             "name": who.name,
             "library": who.library,
@@ -137,6 +139,9 @@ def measure(job: Job, label: str, args: argparse.Namespace, peer: Executor) -> I
             "tokens": sum(job.lengths),
             "documents": len(job.lengths),
             "ms": ms,
+            "modelled_ms": model.milliseconds(who, job, steps.hosts(job), args.rates)
+            if ours
+            else None,
             "spread": spread,
             "tokens_per_second": sum(job.lengths) / ms * 1e3,
             "tflops_per_gpu": job.flop / job.world / ms / 1e9,
@@ -178,7 +183,9 @@ def caption(args: argparse.Namespace, device: torch.device, shared: bool) -> str
 
 
 def main() -> None:
-    from ring_flash_attn.cli import launch  # Late, as the peer's process imports this file too.
+    # Late, as the peer's process imports this file too.
+    from common import scaling_model as model
+    from ring_flash_attn.cli import launch
 
     args = parse()
     with contextlib.ExitStack() as stack:
@@ -190,15 +197,18 @@ def main() -> None:
             peer.submit(steps.join_as_peer, rank, size, device, args.world_sizes).result()
 
         rows, note = [], caption(args, device, launch.shares_gpu())
+        args.rates = model.measure(dist.group.WORLD, device)
         if rank == 0:
-            print(note, flush=True)
+            print(note, model.describe(args.rates, size), sep="\n", flush=True)
         for row in sweep(args, device, peer):
             if rank == 0:
                 if row["world_size"] == 1 and row["library"] == OURS:
                     print("\n" + report.heading(row["scaling"], row["passes"]))
                 print(report.line(row), flush=True)
                 rows.append(row)
-                timing.save(args.json, rows, note=note)  # A run that is cut short keeps its rows.
+                timing.save(
+                    args.json, rows, note=note, rates=args.rates
+                )  # A run that is cut short keeps its rows.
         if args.peer:
             peer.submit(dist.destroy_process_group).result()
     if rank == 0 and args.plot:

@@ -1,4 +1,4 @@
-"""Attention as training steps bring it: 16 layers forward, then backward, on a new layout each step.
+"""Attention as training brings it: 16 layers forward, then backward, on a new layout each step.
 
     pip install --no-deps --target /tmp/peer ring-flash-attn==0.1.8
     python benchmarks/steps.py --peer /tmp/peer
@@ -146,7 +146,7 @@ def main() -> None:
     )
     print(f"A cached forward on one rank takes {host['ours'] / host['sdpa']:.2f} such calls.\n")
     print(
-        f"| work | ms a layer | TFLOP/s | of the first row | host, in SDPA calls | MiB | {PEER}, ms |"
+        f"| work | ms a layer | TFLOP/s | of the first row | host, SDPA calls | MiB | {PEER}, ms |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
     results: dict[str, dict[str, float]] = {}

@@ -1,2 +1,2 @@
-"""What the benchmarks share. Only `transport` imports the package at once: the process that runs
-its namesake imports the others too."""
+"""What the benchmarks share. Most modules import the package late or never, because the process
+that runs its namesake imports them too."""

@@ -11,6 +11,7 @@ _COLUMNS = (
     ("world_size", "ranks", "d"),
     ("tokens", "tokens", ",d"),
     ("ms", "ms", ",.2f"),
+    ("modelled_ms", "modelled", ",.2f"),
     ("spread", "spread", ".1%"),
     ("tokens_per_second", "tokens/s", ",.0f"),
     ("tflops_per_gpu", "TFLOP/s/GPU", ".3g"),

@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-import fake_ring
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import peers, timing, workloads
+from .links import Links
 from .workloads import CONTEXT_PARALLEL, PEER
 
 OURS = "ours"
@@ -94,6 +93,12 @@ def gradients(tensors: Sequence[Tensor], who: Contestant, job: Job) -> list[Tens
     return [x.cpu() for x in found[: 3 if job.world > 1 or who.library == OURS else 1]]
 
 
+def hosts(job: Job) -> tuple[int, ...]:
+    from ring_flash_attn.comm.transport import transport_of
+
+    return transport_of(_groups[job.world]).hosts
+
+
 def layout_of(who: Contestant, job: Job) -> Any:
     from ring_flash_attn import Layout
 
@@ -110,8 +115,9 @@ def _warm_step(
         for heads in (job.heads, job.kv_heads, job.kv_heads, job.heads)
     ]
     # On one rank, the peers would send their gradients to themselves.
-    with contextlib.nullcontext() if transfers and job.world > 1 else _without_transfers(who):
-        step = _build(who, job, _groups[job.world], *tensors)
+    real, group = transfers and (job.world > 1 or who.library == OURS), _groups[job.world]
+    with contextlib.nullcontext(group) if real else _without_transfers(who, job) as group:
+        step = _build(who, job, group, *tensors)
         step()  # Compiles and plans.
         yield step
 
@@ -137,19 +143,20 @@ def _build(
 
 
 @contextlib.contextmanager
-def _without_transfers(who: Contestant) -> Iterator[None]:
-    """Nothing is sent, and what would arrive is made on the spot, as in `replay.py`."""
+def _without_transfers(who: Contestant, job: Job) -> Iterator[Any]:
+    """Yields a group that sends nothing. What would arrive is made on the spot, at once."""
+    links, group = Links(rate=0), _groups[job.world]
+    if who.library == OURS:
+        from .transport import Replay
 
-    def receive(targets: Sequence[Tensor], keep_alive: object) -> Any:
-        if any(target.is_cuda for target in targets):
-            return fake_ring.Receive(targets, keep_alive)
-        for target in targets:
-            target.zero_()
-        return SimpleNamespace(wait=lambda: None)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(dist, create=True, **fake_ring.stand_ins(receive)))
-        if who.library == CONTEXT_PARALLEL:
-            module, rotater = peers.pytorch_context_parallel(), lambda *_, **__: workloads.Rotater()
-            stack.enter_context(mock.patch.object(module, "_create_rotater", rotater))
-        yield
+        yield Replay(dist.get_rank(group), job.world, links, hosts(job))
+    elif who.library == CONTEXT_PARALLEL:
+        module, rotater = (
+            peers.pytorch_context_parallel(),
+            lambda *_, **__: workloads.Rotater(links),
+        )
+        with mock.patch.object(module, "_create_rotater", rotater):
+            yield group
+    else:
+        with mock.patch.object(dist, "batch_isend_irecv", links.stand_in()):
+            yield group

@@ -196,10 +196,10 @@ def group_name(group: Any) -> str:
 def transport_named(name: str) -> Transport:
     if name.startswith("<"):
         return _by_name[name]
-    if not (dist.is_available() and dist.is_initialized()):
+    if not dist.is_available() or (group := dist.group.WORLD) is None:
         return ALONE
-    # PyTorch's functional collectives resolve their groups the same way.
-    group = dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
+    if name:  # PyTorch's functional collectives resolve their groups the same way.
+        group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     if (found := _by_group.get(group)) is None:
         found = _by_group[group] = Transport(group)
     return found

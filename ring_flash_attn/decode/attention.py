@@ -59,7 +59,7 @@ def decode_attention(
     def read(q: Tensor, arguments: Arguments) -> Share:
         k, v = read_inputs(arguments, k_cache=k_cache, v_cache=v_cache)
         stop = arguments.tensor("cache_seqlens", cache_seqlens)
-        table = arguments.optional_tensor("block_table", block_table)
+        table = arguments.optional("block_table", block_table)
         if arguments.error:
             raise ValueError(arguments.error)
         share = Share(k, v, stop, block_table=table)

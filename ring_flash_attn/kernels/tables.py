@@ -29,7 +29,7 @@ class Tables:
     """What kernels derive from a plan, for as long as it lives. Call `use` before each pass."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._on_gpu = device, device.type == "cuda"
+        self.device, self._index, self._on_gpu = device, device.index, device.type == "cuda"
         self._made: dict[Hashable, Any] = {}
         self._copies: list[Tensor] = []
         self._stream: int | None = None  # The last that used them.
@@ -39,9 +39,9 @@ class Tables:
         """Makes the tables safe to read on the current stream."""
         if not self._on_gpu:
             return
-        if torch.cuda.is_current_stream_capturing():
+        if torch._C._cuda_isCurrentStreamCapturing():
             _captured.add(self)
-        elif (handle := raw_stream(self.device.index)) != self._stream:
+        elif (handle := raw_stream(self._index)) != self._stream:
             self._stream = handle
             if self._copies:
                 stream = torch.cuda.current_stream(self.device)

@@ -53,7 +53,7 @@ class Chunks:
         """A causal block's pairs inside the queries' own chunks."""
         queries, spans = block.queries, block.spans
         start = queries.token - (queries.token - self._boundaries[queries.document]) % self.size
-        first = np.clip(count_below(block.keys, start), spans.first, spans.stop)
+        first = np.clip(count_below(block.keys, start)[0], spans.first, spans.stop)
         return Block(queries, block.keys, Spans(first, spans.stop, spans.columns))
 
     def readable(self, block: Block) -> Pieces:
@@ -63,12 +63,12 @@ class Chunks:
         launches, as in a ring's backward, this gives each chunk to exactly one.
         """
         table = self._among(block.keys)
-        reader = count_below(block.queries.token, self._starts[table[:, 0]] + self.size)
+        (reader,) = count_below(block.queries.token, self._starts[table[:, 0]] + self.size)
         first, stop = (np.append(x, 0)[reader] for x in (block.spans.first, block.spans.stop))
         return Pieces(table[(first <= table[:, 1]) & (table[:, 2] <= stop)])
 
     def _among(self, keys: Array) -> Array:
-        first, stop = (count_below(keys, self._starts + offset) for offset in (0, self.size))
+        first, stop = count_below(keys, self._starts, self._starts + self.size)
         return np.stack([np.arange(self.count, dtype=np.int32), first, stop], 1)[stop > first]
 
     @cached_property

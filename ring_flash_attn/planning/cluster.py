@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 RATES_VARIABLE = "RING_FLASH_ATTN_RATES"
 _CHANNEL = 25.0  # GB/s that one of NCCL's channels is assumed to carry.
@@ -11,7 +14,7 @@ _CHANNEL = 25.0  # GB/s that one of NCCL's channels is assumed to carry.
 class Rates(NamedTuple):
     """What one GPU sustains. The defaults are round figures for H100s on NVLink and 400 Gb/s."""
 
-    tflops: float = 620.0
+    tflops: float = 650.0
     link: float = 300.0  # GB/s each way, inside a machine.
     network: float = 50.0  # GB/s each way, between machines.
     peer: float = 0.0  # GB/s to any one peer, once a group spans machines. 0 is NCCL's default.
@@ -40,12 +43,13 @@ class Rates(NamedTuple):
         return self.peer or _CHANNEL * (2 if world_size <= 32 else 1)
 
 
-class Cluster(NamedTuple):
-    hosts: tuple[int, ...]  # For each rank, the number of its machine.
-    rates: Rates = Rates()
+class Cluster:
+    """`hosts` has the number of each rank's machine."""
+
+    def __init__(self, hosts: Sequence[int], rates: Rates | None = None) -> None:
+        self.hosts, self.rates = np.array(hosts), rates or Rates()
 
     def team(self, kv_heads: int) -> int:
         """The most consecutive ranks that can share out the K/V heads without leaving a machine."""
-        hosts = self.hosts
-        machine_starts = [rank for rank in range(1, len(hosts)) if hosts[rank] != hosts[rank - 1]]
-        return math.gcd(kv_heads, len(hosts), *machine_starts)
+        machine_starts = np.flatnonzero(self.hosts[1:] != self.hosts[:-1]) + 1
+        return math.gcd(kv_heads, len(self.hosts), *machine_starts.tolist())

@@ -1,5 +1,6 @@
 """The words of a Schedule: sets of rows, links between ranks, and tensors' places in buffers."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -16,10 +17,6 @@ class Link(NamedTuple):
 
     kind: Literal["ring", "sums", "direct", "gather", "team"]
     step: int = 0
-
-    @property
-    def rows(self) -> tuple["Rows", "Rows", "Rows"]:
-        return Rows("sent", self), Rows("received", self), Rows("ordered", self)
 
 
 class Index(NamedTuple):
@@ -65,54 +62,55 @@ class Field(NamedTuple):
     offset: int = 0  # Bytes into a row on the wire.
     members: int = 1  # One repeat for each member of a team: further heads or, on the wire, rows.
 
+    @property
+    def row_bytes(self) -> int:
+        """Of the whole buffer, for each of `rows`."""
+        return self.width * (self.members if self.order == "wire" else 1)
+
 
 Fields = dict[str, Field]  # By tensor: "q", "lse", "dk" and so on.
 
 
 class Tensors:
-    """Lays out the tensors of a Shape. `heads` always means query heads."""
+    """Lays out the tensors of a Shape, each time in new buffers. `heads` are query heads."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.accum = shape, accum_dtype(shape.dtype)
-        self.group = shape.heads // shape.kv_heads
+        self.group, self._numbers = shape.heads // shape.kv_heads, itertools.count()
+
+    def callers(self, names: Sequence[str]) -> Fields:
+        """The caller's own tensors, whose buffers have their names."""
+        fields = self.dense(names, LOCAL, range(self.shape.heads))
+        return {name: x._replace(buffer=name) for name, x in fields.items()}
 
     def dense(
-        self,
-        prefix: str,
-        names: Sequence[str],
-        rows: Rows,
-        heads: int,
-        dtype: torch.dtype | None = None,
+        self, names: Sequence[str], rows: Rows, heads: range, dtype: torch.dtype | None = None,
         aligned: bool = False,
-    ) -> Fields:
+    ) -> Fields:  # fmt: skip
         """A buffer for each. Kernels write contiguous tensors, and read `aligned` ones."""
         shape, fields = self.shape, {}
         order: Literal["rows", "heads"]
         for name in names:
-            some = self._heads(name, range(heads))
+            buffer, count = f"{name} {next(self._numbers)}", len(self._heads(name, heads))
             if name in ("lse", "dlse", "delta"):
                 order, dim, kind = "heads", 1, dtype or self.accum
             else:
                 dim = shape.head_dim if name in ("q", "k", "dq", "dk") else shape.v_head_dim
                 order, kind = "rows", dtype or (shape.out_dtype if name == "out" else shape.dtype)
             pitch = _aligned(dim, kind.itemsize) if aligned and order == "rows" else dim
-            width = shape.batch * len(some) * pitch * kind.itemsize
-            fields[name] = Field(
-                prefix + name, rows, some, dim, kind, order, len(some), pitch, width
-            )
+            width = shape.batch * count * pitch * kind.itemsize
+            fields[name] = Field(buffer, rows, range(count), dim, kind, order, count, pitch, width)
         return fields
 
-    def wire(
-        self, buffer: str, names: Sequence[str], rows: Rows, like: Fields, team: int = 1
-    ) -> Fields:
+    def wire(self, names: Sequence[str], rows: Rows, like: Fields, team: int = 1) -> Fields:
         """One buffer, whose rows hold these tensors side by side, each aligned."""
-        fields, width = {}, 0
+        buffer, fields, width = f"wire {next(self._numbers)}", {}, 0
+        read_in_place = rows.link is not None and rows.link.kind == "ring"
         for name in names:
             x, count = like[name], len(like[name].heads)
-            pitch = _aligned(x.dim, x.dtype.itemsize) if name in KV else x.dim
-            fields[name] = Field(
-                buffer, rows, range(count), x.dim, x.dtype, "wire", count, pitch, 0, width, team
-            )
+            pitch = _aligned(x.dim, x.dtype.itemsize) if read_in_place else x.dim
+            place = "wire", count, pitch, 0, width, team
+            fields[name] = Field(buffer, rows, range(count), x.dim, x.dtype, *place)  # type: ignore[arg-type]
             width += _aligned(self.shape.batch * count * pitch * x.dtype.itemsize, 1)
         return {name: x._replace(width=width) for name, x in fields.items()}
 

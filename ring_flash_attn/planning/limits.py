@@ -24,7 +24,8 @@ def is_window(value: object) -> bool:
     if not (isinstance(value, (tuple, list)) and len(value) == 2):
         return False
     left, right = value
-    return is_integer(left) and is_integer(right) and left >= -1 and right >= -1
+    whole = type(left) is type(right) is int or (is_integer(left) and is_integer(right))
+    return whole and left >= -1 and right >= -1
 
 
 def check_world_size(world_size: int) -> int:

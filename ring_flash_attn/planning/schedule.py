@@ -4,9 +4,7 @@ It is the same list on every rank and for every pack, because it names numbers o
 hold them. `Traffic` has those numbers. The executor and the simulator both go through this list.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from .fields import Field, Fields, Index, Link, Rows
@@ -92,14 +90,8 @@ class Schedule:
                 flying.append(Wait(op, len(self.steps)))
             self.steps.append(Step(op, [], []))
 
-        # For each buffer, the bytes that it needs for each row of each set that it holds.
-        self.buffers: dict[str, dict[Rows, int]] = {}
-        for field in (*results.values(), *(x for step in self.steps for x in fields(step.op))):
-            if field.buffer not in given:
-                needs = self.buffers.setdefault(field.buffer, {})
-                width = field.width * (field.members if field.order == "wire" else 1)
-                needs[field.rows] = max(needs.get(field.rows, 0), width)
-
+        used = (x for step in self.steps for x in fields(step.op) if x.buffer not in given)
+        self.buffers = {x.buffer: x for x in used} | results
         first: dict[str, Step] = {}
         last: dict[str, Step] = {}
         for step in self.steps:
@@ -110,15 +102,6 @@ class Schedule:
             first.get(name, self.steps[-1]).allocate.append(name)
             if name not in results:
                 last[name].free.append(name)
-
-    @cached_property
-    def moved(self) -> list[dict[Rows, int]]:
-        """For each step, the bytes that it reads and writes for a row of each set and batch row."""
-        found: list[dict[Rows, int]] = [defaultdict(int) for _ in self.steps]
-        for widths, step in zip(found, self.steps, strict=True):
-            for x in fields(step.op):
-                widths[x.rows] += x.members * len(x.heads) * x.dim * x.dtype.itemsize
-        return found
 
 
 def fields(op: Op) -> list[Field]:

@@ -112,7 +112,7 @@ class Share(Traffic):
         window, found = self.spec.window, []
         for readers in self._remote(window.mirrored):
             *edges, reader = window.seen_by(readers, self.boundaries)
-            first, stop = (count_below(self.queries.token, x) for x in edges)
+            first, stop = count_below(self.queries.token, *edges)
             found.append(Ranges(first, stop, reader).take(by_rank(reader)).merged())
         rows = Ranges(*map(np.concatenate, zip(*found, strict=True)))
         return [rows.take(by_rank(rows.tag)).merged()]

@@ -83,20 +83,22 @@ class Queries(NamedTuple):
 
     def among(self, others: Array) -> "Spans":
         """What these tokens see of `others`, which are ascending global indices."""
-        return Spans(count_below(others, self.first), count_below(others, self.stop), len(others))
+        first, stop = count_below(others, self.first, self.stop)
+        return Spans(first, stop, len(others))
 
 
-def count_below(tokens: Array, limits: Array) -> Array:
-    """`np.searchsorted` as int32, at twice its speed, for `limits` that never fall."""
-    if len(tokens) and tokens[-1] - tokens[0] == len(tokens) - 1:
-        return np.clip(limits - tokens[0], 0, len(tokens)).astype(np.int32)
-    rises = limits[1:] != limits[:-1]
-    if 8 * np.count_nonzero(rises) < len(rises):  # Such as the starts of the tokens' documents.
-        edges = np.concatenate([[0], rises.nonzero()[0] + 1, [len(limits)]])
-        found = tokens.searchsorted(limits[edges[:-1]]).astype(np.int32)
-        return found.repeat(edges[1:] - edges[:-1])
-    merged = np.argsort(np.concatenate([limits, tokens]), kind="stable")  # Merges in one pass.
-    return (np.flatnonzero(merged < len(limits)) - np.arange(len(limits))).astype(np.int32)
+def count_below(tokens: Array, *limits: Array) -> list[Array]:
+    """`np.searchsorted` as int32, for limits that never fall. It searches once for each run."""
+    rows = np.concatenate([[0], np.flatnonzero(tokens[1:] - tokens[:-1] != 1) + 1])[: len(tokens)]
+    # A limit in or after a run is so far ahead of its count, which stops at the run's end.
+    first, found = tokens[rows], []
+    ahead = np.concatenate([[-MAX_TOKENS], first - rows], dtype=np.int64)
+    most = np.concatenate([rows, [len(tokens)]], dtype=np.int32, casting="unsafe")
+    for limit in limits:
+        edges = np.concatenate([[0], limit.searchsorted(first), [len(limit)]])
+        counts = edges[1:] - edges[:-1]
+        found.append(np.minimum(limit - ahead.repeat(counts), most.repeat(counts)).astype(np.int32))
+    return found
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,11 +47,8 @@ def _pipeline(stages: Sequence[_Stage]) -> list[Op]:
 @functools.lru_cache(256)
 def schedule(route: Route, shape: Shape, task: Pass) -> Schedule:
     build = _Builder(route, shape, task)
-    if route.strategy == "allgather":
-        ops = build.allgather()
-    else:
-        ops = build.ulysses() if route.team > 1 else build.in_place()
-    return Schedule(ops, build.given, build.results)
+    by_heads = build.ulysses if route.team > 1 else build.allgather
+    return Schedule(by_heads() if route.heads else build.in_place(), build.given, build.results)
 
 
 class _Builder(Tensors):
@@ -64,8 +61,7 @@ class _Builder(Tensors):
         if task.backward:
             given += ["out", "lse", "dout", *["dlse"] * task.dlse]
             results = ["dq", *DKV, "delta"]
-        self.given = self.dense("", given, LOCAL, shape.heads)
-        self.results = self.dense("", results, LOCAL, shape.heads)
+        self.given, self.results = self.callers(given), self.callers(results)
         self.caller = self.given | self.results
         # What a kernel reads and writes for each query, and the keys' gradients that must go home.
         self.per_query = ("q", "dout", "lse", "delta") if task.backward else ("q",)
@@ -75,18 +71,18 @@ class _Builder(Tensors):
     def in_place(self) -> list[Op]:
         """For "ring" and "direct", where queries stay on their rank."""
         heads = range(self.shape.heads)
-        x = self.with_outputs(self.inputs(self.caller), heads, whole=True)
-        ops, sums = self.visit(x, heads, "", self.task.accumulate)
+        x = self.inputs(self.caller) | self.totals(self.outputs, heads, whole=True)
+        ops, sums = self.visit(x, heads, wide=self.task.accumulate)
         return [*self.delta(x), *ops, Move(_finish(self.caller, sums))]
 
-    def visit(self, x: Fields, heads: range, buffer: str, wide: bool) -> tuple[list[Op], Sums]:
-        """Own keys, and then the stages of other ranks'. A lone kernel's dk goes to `buffer`."""
+    def visit(self, x: Fields, heads: range, wide: bool) -> tuple[list[Op], Sums]:
+        """Own keys, and then the stages of other ranks'."""
         if not self.route.stages:
-            own = self.attend(x, heads, OWN, buffer, wide)
+            own = self.attend(x, heads, OWN, wide)
             return [own], _terms(own.fields, self.outputs + self.dkv)
         # The backward does part of its own block last, to hide the last gradients' way home.
-        own = self.attend(x, heads, Rows("early") if self.task.backward else OWN, "early ")
-        late = [self.attend(x, heads, Rows("late"), "late ")] if self.task.backward else []
+        own = self.attend(x, heads, Rows("early") if self.task.backward else OWN)
+        late = [self.attend(x, heads, Rows("late"))] if self.task.backward else []
         strategy = self.direct if self.route.strategy == "direct" else self.ring
         stages, sums = strategy(x, heads, _terms(own.fields, self.dkv))
         for attend in late:
@@ -95,18 +91,18 @@ class _Builder(Tensors):
 
     def ring(self, x: Fields, heads: range, sums: Sums) -> tuple[list[_Stage], Sums]:
         """K and V go from neighbour to neighbour. dK and dV follow a step later, and grow."""
-        held = self.wire("kv 0", KV, Rows("sent", Link("ring", 1)), x)
+        held = self.wire(KV, Rows("sent", Link("ring", 1)), x)
         stages, pack = [], _copy(held, x)
         so_far: Fields = {}
         for step in range(1, self.route.stages + 1):
             link, onward = Link("ring", step), Link("sums", step)
-            keys = self.wire(f"kv {step % 2}", KV, Rows("received", link), x)
-            attend = self.attend(x | keys, heads, Rows("ordered", link), "remote ", carry=True)
+            keys = self.wire(KV, Rows("received", link), x)
+            attend = self.attend(x | keys, heads, Rows("ordered", link))
             stage = _Stage([attend], pack, _message(held, keys, link))
             if self.dkv:
-                leaving = so_far or self.wire("dkv 0", DKV, Rows("sent", onward), attend.fields)
+                leaving = so_far or self.wire(DKV, Rows("sent", onward), attend.fields)
                 add = Move(_finish(leaving, _plus(_terms(attend.fields, DKV), _terms(so_far))))
-                so_far = self.wire(f"dkv {step % 2}", DKV, Rows("received", onward), leaving)
+                so_far = self.wire(DKV, Rows("received", onward), leaving)
                 stage = stage._replace(work=[attend, add], back=_message(leaving, so_far, onward))
             stages.append(stage)
             held, pack = keys, []
@@ -117,138 +113,107 @@ class _Builder(Tensors):
         stages = []
         for step in range(self.route.stages):
             link = Link("direct", step)
-            sent, received, ordered = link.rows
-            outgoing = self.wire("sent" if step else "first sent", KV, sent, x)
-            arrived = self.wire("received", KV, received, x)
-            keys = self.dense("remote ", KV, ordered, len(heads), aligned=True)
-            attend = self.attend(x | keys, heads, ordered, "remote ", carry=True)
-            pack, unpack = (
-                _copy(outgoing, x, Index("pick", link)),
-                _copy(keys, arrived, Index("order", link)),
-            )
-            stage = _Stage([attend], pack, _message(outgoing, arrived, link), unpack)
-            if self.dkv:
-                leaving = self.wire("leaving", DKV, received, attend.fields)
-                home = self.wire("home", DKV, sent, attend.fields)
-                work: list[Op] = [
-                    attend,
-                    Move(_copy(leaving, attend.fields, Index("unorder", link))),
-                ]
-                stage = stage._replace(work=work, back=_message(leaving, home, link, back=True))
-                sums = _plus(sums, _terms(home, DKV, Index("collect", link)))
-                if step + 1 < self.route.stages:  # The last is added as the result is rounded.
-                    local = self.dense("local ", DKV, OWN, len(heads), self.accum)
-                    stage, sums = stage._replace(collect=_finish(local, sums)), _terms(local)
+            stage, keys = self.fetch(KV, x, link, Rows("ordered", link), heads, Index("pick", link))
+            attend = self.attend(x | keys, heads, Rows("ordered", link))
+            stage, home = self.send_back(stage, [attend], _terms(attend.fields, self.dkv), link)
+            sums = _plus(sums, _terms(home, self.dkv, Index("collect", link)))
+            if step + 1 < self.route.stages:  # The last is added as the result is rounded.
+                local = self.dense(self.dkv, OWN, heads, self.accum)
+                stage, sums = stage._replace(collect=_finish(local, sums)), _terms(local)
             stages.append(stage)
         return stages, sums
 
     def allgather(self) -> list[Op]:
         """Every rank gets all keys, a slice of the heads at a time to bound the memory."""
         link, stages = Link("gather"), []
-        padded, gathered, seen = link.rows
         for heads in self.slices(self.shape.heads):
-            caller = self.sliced(self.caller, heads)
-            outgoing = self.wire("sent" if heads.start else "first sent", KV, padded, caller)
-            arrived = self.wire("received", KV, gathered, caller)
-            keys = self.dense("remote ", KV, seen, len(heads), aligned=True)
-            x = self.with_outputs(self.inputs(caller) | keys, heads, len(heads) == self.shape.heads)
-            unpack = _copy(keys, arrived, Index("order", link))
-            if self.task.backward:  # Kernels take these two only contiguous.
-                statistics = self.dense("own ", ("lse", "delta"), LOCAL, len(heads))
-                unpack += [*_copy(statistics, caller), Sum(x["dq"], ())]
-                x |= statistics
-            attend = self.attend(x, heads, seen, "remote ")
-            done = _finish(caller, _terms(x, self.outputs))
-            fetch = _message(outgoing, arrived, link)
-            stage = _Stage([attend, Move(done)], _copy(outgoing, caller), fetch, unpack)
-            if self.dkv:
-                leaving = self.wire("leaving", DKV, gathered, attend.fields)
-                home = self.wire("home", DKV, padded, attend.fields)
-                work: list[Op] = [
-                    attend,
-                    Move([*done, *_copy(leaving, attend.fields, Index("unorder", link))]),
-                ]
-                back = _message(leaving, home, link, back=True)
-                stage = stage._replace(work=work, back=back, collect=_copy(caller, home))
-            stages.append(stage)
+            caller, seen = self.sliced(self.caller, heads), Rows("ordered", link)
+            stage, keys = self.fetch(KV, caller, link, seen, heads)
+            x = self.inputs(caller) | keys
+            x |= self.totals(self.outputs, heads, whole=len(heads) == self.shape.heads)
+            # Kernels take these two only contiguous.
+            copies = self.dense(("lse", "delta") * self.task.backward, LOCAL, heads)
+            stage = stage._replace(unpack=[*stage.unpack, *_copy(copies, caller), *_zero_dq(x)])
+            attend = self.attend(x | copies, heads, seen)
+            work: list[Op] = [attend, Move(_finish(caller, _terms(x, self.outputs)))]
+            stage, home = self.send_back(stage, work, _terms(attend.fields, self.dkv), link)
+            stages.append(stage._replace(collect=_copy(caller, home)))
         return [*self.delta({}), *_pipeline(stages)]
 
     def ulysses(self) -> list[Op]:
         """A team trades its tokens for heads, a slice at a time, and a ring joins the teams."""
         link, team, stages = Link("team"), self.route.team, []
-        received = Rows("received", link)
         x: Fields = {}
         pending: Sums = {}
         for heads in self.slices(self.shape.heads // team):
             # The slices of one group share a K/V head. It comes with the first of them, and its
             # gradients leave with the last.
             opens, closes = heads.start % self.group == 0, heads.stop % self.group == 0
-            caller, names = self.sliced(self.caller, heads, team), self.per_query + KV * opens
-            outgoing = self.wire(
-                "sent" if heads.start else "first sent", names, LOCAL, caller, team
-            )
-            arrived = self.wire("received", names, received, caller)
-            x |= self.dense("own ", names, OWN, len(heads), aligned=True)
-            x = self.with_outputs(x, heads, whole=False)
-            unpack = _copy(x, arrived, Index("order", link)) + [
-                Sum(x["dq"], ()) for _ in x.keys() & {"dq"}
-            ]
-
-            work, sums = self.visit(
-                x, heads, "local " if opens else "more ", not (opens and closes)
-            )
-            sums, pending = _plus(pending, sums), {}
-            if not closes:
-                local = self.dense("local ", self.dkv, OWN, len(heads), self.accum)
-                work.append(Move(_finish(local, {name: sums.pop(name) for name in local})))
-                pending = _terms(local)
-            leaving = self.wire("leaving", list(sums), received, caller)
-            home = self.wire("home", list(sums), LOCAL, caller, team)
-            work.append(Move(_finish(leaving, sums, Index("unorder", link))))
-            fetch, back = (
-                _message(outgoing, arrived, link),
-                _message(leaving, home, link, back=True),
-            )
-            pack, collect = _copy(outgoing, caller), _copy(caller, home)
-            stages.append(_Stage(work, pack, fetch, unpack, back, collect))
+            caller = self.sliced(self.caller, heads, team)
+            stage, arrived = self.fetch(self.per_query + KV * opens, caller, link, OWN, heads)
+            x = x | arrived | self.totals(self.outputs, heads, whole=False)
+            stage = stage._replace(unpack=[*stage.unpack, *_zero_dq(x)])
+            work, sums = self.visit(x, heads, wide=not (opens and closes))
+            sums = _plus(pending, sums)
+            pending = {} if closes else {name: sums.pop(name) for name in self.dkv}
+            stage, home = self.send_back(stage, work, sums, link, caller)
+            stages.append(stage._replace(collect=_copy(caller, home)))
         return [*self.delta({}), *_pipeline(stages)]
 
+    def fetch(
+        self, names: Sequence[str], x: Fields, link: Link, rows: Rows, heads: range,
+        pick: Index | None = None,
+    ) -> tuple[_Stage, Fields]:  # fmt: skip
+        """A stage that brings these tensors over `link`, and puts their `rows` in order."""
+        outgoing = self.outgoing(names, link, x)
+        arrived = self.wire(names, Rows("received", link), x)
+        ordered = self.dense(names, rows, heads, aligned=True)
+        pack, unpack = _copy(outgoing, x, pick), _copy(ordered, arrived, Index("order", link))
+        return _Stage((), pack, _message(outgoing, arrived, link), unpack), ordered
+
+    def send_back(
+        self, stage: _Stage, work: list[Op], sums: Sums, link: Link, like: Fields | None = None
+    ) -> tuple[_Stage, Fields]:
+        """After `work`, returns the sums to their rows' owners, in the types of `like`."""
+        if not sums:
+            return stage._replace(work=work), {}
+        like = like or {name: terms[0].source for name, terms in sums.items()}
+        leaving = self.wire(list(sums), Rows("received", link), like)
+        home = self.outgoing(list(sums), link, like)
+        work = [*work, Move(_finish(leaving, sums, Index("unorder", link)))]
+        return stage._replace(work=work, back=_message(leaving, home, link, back=True)), home
+
+    def outgoing(self, names: Sequence[str], link: Link, like: Fields) -> Fields:
+        if link.kind == "team":
+            return self.wire(names, LOCAL, like, self.route.team)
+        return self.wire(names, Rows("sent", link), like)
+
     def slices(self, heads: int) -> list[range]:
-        return [
-            range(heads)[at : at + self.route.heads] for at in range(0, heads, self.route.heads)
-        ]
+        size = self.route.heads
+        return [range(first, min(first + size, heads)) for first in range(0, heads, size)]
 
     def inputs(self, caller: Fields) -> Fields:
         """`out` is for the `vendor` back end, unless the gradient of lse has changed delta."""
         with_out = ("out",) if self.task.backward and not self.task.dlse else ()
         return {name: caller[name] for name in self.per_query + KV + with_out}
 
-    def with_outputs(self, x: Fields, heads: range, whole: bool) -> Fields:
+    def totals(self, names: Sequence[str], heads: range, whole: bool) -> Fields:
         """Kernels write to the `whole` results if they can, and else to buffers of their own."""
-        types = {name: self.results[name].dtype for name in self.outputs}
-        if self.task.backward:
-            types = {"dq": self.accum}
-        elif self.route.stages or self.task.accumulate:  # Or each merge would add a rounding.
-            types = {"out": self.accum, "lse": torch.float64}
-        for name, dtype in types.items():
-            prefix = "" if whole and dtype == self.results[name].dtype else "total "
-            x = x | self.dense(prefix, [name], OWN if prefix else LOCAL, len(heads), dtype)
-        return x
+        wide = {"dq": self.accum}
+        if self.route.stages or self.task.accumulate:  # Or each merge would add a rounding.
+            wide |= {"out": self.accum, "lse": torch.float64}
+        found = {name: self.results[name] for name in names}
+        for name, result in found.items():
+            if (dtype := wide.get(name, result.dtype)) != result.dtype or not whole:
+                found |= self.dense([name], OWN, heads, dtype)
+        return found
 
-    def attend(
-        self,
-        x: Fields,
-        heads: range,
-        keys: Rows,
-        buffer: str,
-        wide: bool = True,
-        carry: bool = False,
-    ) -> Attend:
-        if self.task.backward:
-            dtype = self.accum if wide else self.shape.dtype
-            buffer = buffer or ("" if dtype == self.shape.dtype else "total ")
-            x = x | self.dense(buffer, DKV, keys if buffer else LOCAL, len(heads), dtype)
-        return Attend(x, keys, heads, carry)
+    def attend(self, x: Fields, heads: range, keys: Rows, wide: bool = True) -> Attend:
+        if self.task.backward and wide:
+            x = x | self.dense(DKV, keys, heads, self.accum)
+        elif self.task.backward:
+            x = x | self.totals(DKV, heads, whole=self.route.team == 1)
+        return Attend(x, keys, heads, carry=keys.link is not None and self.route.stages > 0)
 
     def delta(self, x: Fields) -> list[Op]:
         found = {n: self.caller[n] for n in ("out", "dout", "dlse", "delta") if n in self.caller}
@@ -261,6 +226,10 @@ def _terms(fields: Fields, names: Sequence[str] | None = None, index: Index | No
 
 def _plus(a: Sums, b: Sums) -> Sums:
     return {name: a.get(name, ()) + b.get(name, ()) for name in b | a}
+
+
+def _zero_dq(x: Fields) -> list[Sum]:
+    return [Sum(x["dq"], ())] if "dq" in x else []
 
 
 def _copy(targets: Fields, sources: Fields, index: Index | None = None) -> list[Sum]:

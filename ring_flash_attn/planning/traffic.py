@@ -140,8 +140,10 @@ class Survey(Traffic):
     def _look(self, looked: Array, exact: bool) -> tuple[Array, Array, Array]:
         boundaries, window, teams = self.spec.layout._boundaries, self.spec.window, len(self.tokens)
         held = self.cut.held(looked * self.team, self.team)
-        seen = window.seen_by(held, boundaries).merged()
         tiles = window.seen_by(_tiles(held, self.tokens[looked]), boundaries)
+        if teams == 1:
+            return self.tokens[None], np.array([[TILE * tiles.length.sum()]]), self.tokens
+        seen = window.seen_by(held, boundaries).merged()
         first, stop = np.full(len(looked), boundaries[-1]), np.zeros(len(looked), np.int64)
         np.minimum.at(first, seen.tag, seen.first)
         np.maximum.at(stop, seen.tag, seen.stop)

@@ -19,7 +19,7 @@ from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, WINDOW_REMEDY, is_integer, is_window
 from ..planning.spec import STRATEGIES
 
-_REAL = int, float, np.number
+_REAL, _FLAGS = (int, float, np.number), (int, np.bool_)
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -84,7 +84,7 @@ class Arguments:
         self.error = self.error or f"{name} {fault}"
         return torch.empty(0, 0, 0, device="cpu")
 
-    def optional_tensor(self, name: str, value: Any) -> Tensor | None:
+    def optional(self, name: str, value: Any) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
 
     def layout(self, value: Any) -> Layout | None:
@@ -94,7 +94,7 @@ class Arguments:
         return None
 
     def flag(self, name: str, value: Any) -> bool:
-        if type(value) is bool or value is None or isinstance(value, (int, np.bool_)):
+        if value is None or isinstance(value, _FLAGS):
             return bool(value)
         self.complain(name, value, "pass True or False")
         return True
@@ -169,38 +169,23 @@ class Arguments:
         q, k, v = self.tensor("q", q), self.tensor("k", k), self.tensor("v", v)
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
             q, k, v = autocast(q, k, v)
-        sinks, grad = self.optional_tensor("sinks", sinks), torch.is_grad_enabled()
-        alibi_slopes = self.optional_tensor("alibi_slopes", alibi_slopes)
-        if grad and alibi_slopes is not None and alibi_slopes.requires_grad:
-            self.complain("alibi_slopes", alibi_slopes, "it gets no gradient, so detach it")
-        scale = self.scale(scale)
+        sinks, slopes = self.optional("sinks", sinks), self.optional("alibi_slopes", alibi_slopes)
+        if (grad := torch.is_grad_enabled()) and slopes is not None and slopes.requires_grad:
+            self.complain("alibi_slopes", slopes, "it gets no gradient, so detach it")
+        scale, softcap = self.scale(scale), self.softcap(softcap)
         dropout_p = self.number("dropout_p", dropout_p, 0.0, 1.0, "pass at least 0 and less than 1")
-        seed_tensor, seed = self.seed(seed, q, dropout_p)
+        (seed_tensor, seed), window = self.seed(seed, q, dropout_p), self.window(window)
+        causal, check = self.flag("causal", causal), self.flag("check", check)
+        deterministic = self.flag("deterministic", deterministic)
+        strategy = self.choice("strategy", strategy, STRATEGIES)
+        backend = self.choice("backend", backend, BACKENDS)
+        needs_grad = [grad and x is not None and x.requires_grad for x in (q, k, v, sinks)]
+        name, boundaries, key_boundaries, numbers = sharding
         return Call(
-            q,
-            k,
-            v,
-            sinks,
-            alibi_slopes,
-            seed_tensor,
-            sharding.boundaries,
-            sharding.key_boundaries,
-            list(sharding.numbers),
-            self.window(window),
-            sharding.name,
-            self.flag("causal", causal),
-            scale,
-            self.softcap(softcap),
-            dropout_p,
-            self.flag("deterministic", deterministic),
-            self.choice("strategy", strategy, STRATEGIES),
-            self.choice("backend", backend, BACKENDS),
-            group_name(group),
-            seed,
-            self.flag("check", check),
-            [grad and x is not None and x.requires_grad for x in (q, k, v, sinks)],
-            self.error,
-        )
+            q, k, v, sinks, slopes, seed_tensor, boundaries, key_boundaries, list(numbers), window,
+            name, causal, scale, softcap, dropout_p, deterministic, strategy, backend,
+            group_name(group), seed, check, needs_grad, self.error,
+        )  # fmt: skip
 
 
 def unusable(x: object) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ..comm.transport import Transfer, Transport
 from ..kernels.interface import Kernels, Operands, Scoring, Sum, Term
 from ..kernels.launch import Launch, Memory, Ref, reader
 from ..planning import schedule as ops
-from ..planning.fields import ALIGNMENT, Field, Rows
+from ..planning.fields import Field, Rows
 from ..planning.share import Share
 from ..planning.simulate import is_collective
 from ..planning.spec import accum_dtype
@@ -29,7 +30,7 @@ class Instruction(NamedTuple):
 
 def execute(program: list[Instruction], memory: Memory) -> None:
     """The one executor. `memory` holds the caller's tensors, and afterwards the results too."""
-    like, flying = memory["q"], memory.setdefault(_FLYING, {})
+    like, memory[_FLYING] = memory["q"], {}
     # A range costs about as much host time as a launch, even when nobody is listening.
     profiled = torch.autograd._profiler_enabled()
     try:
@@ -45,7 +46,7 @@ def execute(program: list[Instruction], memory: Memory) -> None:
                 del memory[name]
     except Exception:
         # Transfers must not outlive their buffers, nor stand in the way of the group's next.
-        for work in (work for works in flying.values() for work in works):
+        for work in (work for works in memory[_FLYING].values() for work in works):
             with contextlib.suppress(RuntimeError):
                 work.wait()
         raise
@@ -62,44 +63,35 @@ class Binder:
         self.count: Callable[[Rows], int] = functools.cache(share.rows)
 
     def bind(self, schedule: ops.Schedule) -> list[Instruction]:
-        program, steps, kernels, posted = [], schedule.steps, 0, set()
+        program, steps, kernels = [], schedule.steps, itertools.count()
         name = f"ring_flash_attn {'backward' if 'dout' in schedule.given else 'forward'}"
-        wires = {x.buffer for step in steps for x in ops.fields(step.op) if x.order == "wire"}
         for place, (op, allocate, free) in enumerate(steps):
             label = f"{name} {type(op).__name__.lower()}"
             if isinstance(op, ops.Exchange):
                 launch = self.exchange(op, place, isinstance(steps[place + 1].op, ops.Attend))
-                posted |= {place} if launch else set()
             elif isinstance(op, ops.Wait):
-                launch = functools.partial(_wait, op.place) if op.place in posted else None
+                launch = functools.partial(_wait, op.place)
             elif isinstance(op, ops.Attend):
-                launch, label, kernels = self.attend(op), f"{name} step {kernels}", kernels + 1
+                launch, label = self.attend(op), f"{name} step {next(kernels)}"
             elif isinstance(op, ops.Delta):
                 launch = self.kernels.delta(self.operands(op.fields))
             else:
                 launch = self.kernels.move([self.sum(x) for x in op.sums])
-            if launch or allocate or free:
-                makers = [(x, self.allocator(schedule, x, x in wires)) for x in allocate]
-                program.append(Instruction(makers, launch, free, label))
+            makers = [(x, self.allocator(schedule.buffers[x])) for x in allocate]
+            program.append(Instruction(makers, launch, free, label))
         return program
 
-    def allocator(
-        self, schedule: ops.Schedule, name: str, wire: bool
-    ) -> Callable[[Tensor], Tensor]:
-        if x := schedule.results.get(name):  # In the caller's own shape.
-            rows, batch = self.count(x.rows), self.given["q"].shape[:-3]
-            shape = (*batch, rows, x.all_heads, x.dim)
-            shape = (*batch, x.all_heads, rows) if x.order == "heads" else shape
-            return lambda like: like.new_empty(shape, dtype=x.dtype)
-        size = max(self.count(rows) * width for rows, width in schedule.buffers[name].items())
-        size += -size % ALIGNMENT
-        if wire:
-            return functools.partial(self.transport.allocate, size=size)
-        return lambda like: like.new_empty(size, dtype=torch.uint8)
+    def allocator(self, x: Field) -> Callable[[Tensor], Tensor]:
+        rows, batch, dtype = self.count(x.rows), self.given["q"].shape[:-3], x.dtype
+        if x.order == "wire":
+            return functools.partial(self.transport.allocate, size=rows * x.row_bytes)
+        shape: Any = (x.all_heads, rows) if x.order == "heads" else (rows, x.all_heads, x.pitch)
+        shape = *batch, *shape  # As the caller would have it.
+        return lambda like: like.new_empty(shape, dtype=dtype)
 
     def ref(self, x: Field) -> Ref:
         """As [members, batch, rows, heads, dim]."""
-        rows, itemsize, offset = self.count(x.rows), x.dtype.itemsize, 0
+        rows, itemsize = self.count(x.rows), x.dtype.itemsize
         if x.order == "heads":
             batch, row, head = x.all_heads * rows, 1, rows
         elif x.order == "wire":
@@ -110,13 +102,9 @@ class Binder:
         else:
             batch, row, head = rows * x.all_heads * x.pitch, x.all_heads * x.pitch, x.pitch
         member = rows * row if x.order == "wire" else x.all_heads // x.members * head
-        shape, offset = (
-            (x.members, self.shape.batch, rows, len(x.heads), x.dim),
-            x.offset // itemsize,
-        )
-        return Ref(
-            x.buffer, x.dtype, shape, (member, batch, row, head, 1), offset + x.heads.start * head
-        )
+        shape = x.members, self.shape.batch, rows, len(x.heads), x.dim
+        offset = x.offset // itemsize + x.heads.start * head
+        return Ref(x.buffer, x.dtype, shape, (member, batch, row, head, 1), offset)
 
     def operands(self, fields: dict[str, Field], keys: Rows | None = None) -> Operands:
         """In the kernels' shapes. They read only the leading `keys` of k and v."""
@@ -131,11 +119,8 @@ class Binder:
 
     def attend(self, op: ops.Attend) -> Launch | None:
         share, shape, scoring = self.share, self.shape, self.scoring
-        x, block, accum = (
-            self.operands(op.fields, op.keys),
-            share.block(op.keys),
-            accum_dtype(shape.dtype),
-        )
+        x, block = self.operands(op.fields, op.keys), share.block(op.keys)
+        accum = accum_dtype(shape.dtype)
         first, queries = share.member * shape.heads // share.team + op.heads.start, x.q.shape[1]
         slopes = (shape.batch, shape.heads, queries), (shape.heads * queries, queries, 1)
         scoring = scoring._replace(
@@ -179,12 +164,10 @@ class Binder:
         if link.kind == "gather":  # One side holds a single part.
             kind = "reduce_scatter" if back else "all_gather"
             sizes[back] //= share.world
-        ends: Any = [
-            Ref(x, dtype, (n,), (1,)) for x, n in zip((source, target), sizes, strict=True)
-        ]
+        ends: Any = Ref(source, dtype, (sizes[0],), (1,)), Ref(target, dtype, (sizes[1],), (1,))
         return Transfer(kind, *ends, *counts)
 
 
 def _wait(place: int, memory: Memory) -> None:
-    for work in memory[_FLYING].pop(place):
+    for work in memory[_FLYING].pop(place, ()):
         work.wait()

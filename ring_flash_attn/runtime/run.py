@@ -12,7 +12,7 @@ from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport, transport_named
 from ..kernels.tables import capturing
 from ..planning.cache import Cache
-from ..planning.layout import Layout, digest_of
+from ..planning.layout import digest_of
 from ..planning.strategies import Pass
 from .call import OPTIONS, Call
 from .plan import Plan
@@ -38,7 +38,7 @@ def on_its_device(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(call: Call, *args: Any, **options: Any) -> Any:
         q = call.q
-        elsewhere = q.is_cuda and q.get_device() != torch.cuda.current_device()
+        elsewhere = q.is_cuda and q.get_device() != torch._C._cuda_getDevice()
         if not (elsewhere or torch._C._is_any_autocast_enabled()):
             return function(call, *args, **options)
         with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
@@ -57,7 +57,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
         seed = call.seed_tensor.reshape(1).to(call.q.device, non_blocking=call.q.is_cuda, copy=True)
         plan.transport.broadcast(seed)
     memory = plan.run(FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call, seed=seed)
-    return plan.padded(memory["out"]), plan.padded(memory["lse"], -1, -torch.inf), seed, plan
+    out, lse = memory["out"], memory["lse"]
+    if plan.padding:
+        out, lse = plan.padded(out), plan.padded(lse, -1, -torch.inf)
+    return out, lse, seed, plan
 
 
 @on_its_device
@@ -94,12 +97,8 @@ def backward(
         return dq, dk, dv, None
     lse = given["lse"]  # A sink is a key whose value is 0.
     weights = (memory["sinks"][:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
-    return (
-        dq,
-        dk,
-        dv,
-        -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1).to(call.sinks.dtype),
-    )
+    dsinks = -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1)
+    return dq, dk, dv, dsinks.to(call.sinks.dtype)
 
 
 def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -137,19 +136,14 @@ def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:
 
 def _signature(call: Call, transport: str) -> tuple[object, ...]:
     """All that `validate` reads."""
-    return (
-        transport,
-        torch.are_deterministic_algorithms_enabled(),
-        *[x if x is None else (x.shape, x.dtype, x.device) for x in call[:5]],
-        digest_of(call.boundaries) if call.sharding == "layout" else _contents(call.boundaries),  # type: ignore[arg-type]
-        call.key_boundaries is None or _contents(call.key_boundaries),
-        tuple(call.numbers),
-        tuple(call.window),
-        call[OPTIONS],
-    )
+    tensors = [x if x is None else (x.shape, x.dtype, x.device) for x in call[:5]]
+    given: Any = call.boundaries, call.key_boundaries
+    pack = digest_of(given[0]) if call.sharding == "layout" else tuple(map(_contents, given))
+    settings = transport, torch._C._get_deterministic_algorithms(), call[OPTIONS]
+    return *settings, pack, *tensors, *call.window, *call.numbers
 
 
-def _contents(x: Tensor | Layout | None) -> object:
-    if not isinstance(x, Tensor) or x.is_floating_point():  # The latter will be refused.
+def _contents(x: Tensor | None) -> object:
+    if x is None or x.is_floating_point():  # The latter will be refused.
         return x is None
     return x.dtype, x.shape, x.numpy().tobytes()

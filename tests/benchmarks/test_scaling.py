@@ -10,11 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import modelled
 import overlap
-from ring_flash_attn.comm.transport import Message, Ranks, Transfers
 
 ROOT = Path(__file__).parents[2]
 STRATEGIES = "ring", "direct", "allgather", "ulysses"
@@ -69,6 +67,12 @@ def test_the_table_shows_each_row_once_and_says_that_cpus_are_not_gpus(sweep):
     assert "say nothing about GPU scaling" in sweep.note and sweep.note in sweep.printed
 
 
+def test_the_measured_links_are_shown_and_every_row_has_the_models_prediction(sweep):
+    assert f"link: measured {sweep.rates['link']:.3g} GB/s; the model assumes 300" in sweep.printed
+    assert f"RING_FLASH_ATTN_RATES=link={sweep.rates['link']:.3g}" in sweep.printed
+    assert all(row["modelled_ms"] > 0 for row in sweep.results)
+
+
 @pytest.mark.skipif(not PLOTS, reason="needs matplotlib")
 def test_the_sweep_is_drawn(sweep):
     assert (sweep.folder / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -79,16 +83,15 @@ def test_a_slowed_message_waits_for_both_ends_and_for_both_links(monkeypatch):
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(overlap, "time", clock)
-    monkeypatch.setattr(overlap, "_real_post", lambda *_: Transfers())
-    links, ten_bytes = overlap.Links(4), torch.zeros(10, dtype=torch.uint8)
+    links = overlap.Links(4)
 
     def post(rank, targets=(), sources=()):
-        messages = ([Message(ten_bytes, peer) for peer in peers] for peers in (targets, sources))
-        return links.post(1.0, Ranks(None, rank, 4), *messages)
+        """Messages of ten bytes, at a byte a second."""
+        return links.book(1.0, rank, *([(peer, 10) for peer in x] for x in (targets, sources)))
 
-    def done(transfers):
+    def done(arrive):
         clock.now = 5.0
-        transfers.wait()
+        arrive()
         return clock.now
 
     sender = post(0, targets=[1, 2])

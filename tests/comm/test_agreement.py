@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from ring_flash_attn import Layout, attention, gather
-from ring_flash_attn.comm.transport import Ranks, Transfers
 from ring_flash_attn.kernels import torch as plain
 from tests.support.cases import STRATEGIES, Case, assert_accurate, check, join, run_rank
 from tests.support.pool import Pool
@@ -187,11 +186,11 @@ def test_a_layout_for_many_ranks_needs_a_process_group():
 
 
 def fails_on_rank_1(group, how):
-    arguments = good_arguments() | {"group": group}
+    arguments = good_arguments() | {"group": group, "strategy": "ring"}
     attention(**arguments)
     if group.rank() == 1:
         if how == "dies in the ring":
-            with mock.patch.object(plain, "forward", lambda *_: os._exit(0)):
+            with mock.patch.object(plain._Tiles, "scores", lambda *_: os._exit(0)):
                 attention(**arguments)
         return os._exit(0) if how == "dies" else None
     with pytest.raises(RuntimeError, match=None if "ring" in how else "has died, or did not"):
@@ -221,27 +220,3 @@ def keys_left_in_the_store(group):
 
 def test_no_address_stays_in_the_store_to_mislead_a_later_group(gloo):
     assert gloo.run(3, keys_left_in_the_store) == [[]] * 3
-
-
-def order_of_events(group, case):
-    events, post = [], Ranks.post
-
-    def posting(self, sends, receives):
-        transfers = post(self, sends, receives)
-        events.append(f"post {len(sends)}")
-        wait = mock.Mock(side_effect=lambda: (transfers.wait(), events.append("wait")))
-        return Transfers([mock.Mock(wait=wait)])
-
-    def kernel(original):
-        return lambda *args: (events.append("kernel"), original(*args))
-
-    kernels = {name: kernel(getattr(plain, name)) for name in ("forward", "backward")}
-    with mock.patch.object(Ranks, "post", posting), mock.patch.multiple(plain, **kernels):
-        run_rank(group, case)
-    return events
-
-
-def test_every_transfer_has_a_kernel_to_hide_behind(gloo):
-    forward, backward = (1, 1, 1, 0), (1, 1, 2, 1, 1)
-    expected = [event for n in forward + backward for event in (f"post {n}", "kernel", "wait")]
-    assert gloo.run(4, order_of_events, Case(world=4, lengths=(64,))) == [expected] * 4

@@ -37,7 +37,9 @@ def test_functions_have_their_signatures_and_pickle_by_name(family):
     assert inspect.ismodule(getattr(package, family))
     for suffix, signature in signatures.items():
         function = find(family, name := f"{family}_{suffix}")
-        assert str(inspect.signature(function)) == signature
+        found = inspect.signature(function).parameters.values()
+        assert f"({', '.join(str(x.replace(annotation=x.empty)) for x in found)})" == signature
+        assert inspect.getsource(function).startswith(f"def {name}(")
         assert (function.__module__, function.__name__) == (f"ring_flash_attn.{family}", name)
         assert function.__doc__ and pickle.loads(pickle.dumps(function)) is function
         assert "func" not in suffix or getattr(package, name) is function

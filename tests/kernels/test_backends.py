@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch
 from ring_flash_attn.kernels import backends
 from ring_flash_attn.kernels.interface import Scoring
 from ring_flash_attn.kernels.launch import Card
+from ring_flash_attn.planning.spec import Shape
 from tests.support.cases import Case, check
 
 pytest.importorskip("triton")
@@ -17,13 +17,8 @@ pytest.importorskip("triton")
 from tests.support import offline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EVERY_FEATURE = {
-    "softcap": 30.0,
-    "sinks": torch.ones(2),
-    "slopes": torch.ones(1, 1, 2),
-    "dropout_p": 0.1,
-    "seed": torch.tensor([1]),
-}
+CPU = torch.device("cpu")
+EVERY_FEATURE = {"softcap": 30.0, "sinks": True, "slopes": True, "dropout_p": 0.1}
 # A call for each row of the table in docs/backends.md.
 FEATURES = {
     "bf16 and fp16": {"dtype": FP16},
@@ -33,32 +28,33 @@ FEATURES = {
     "other head sizes": {"size": 100},
     "another head size for `v`": {"size": 192, "v_size": 128},
     "`softcap`": {"softcap": 30.0},
-    "`sinks`": {"sinks": torch.ones(2)},
-    "`alibi_slopes`": {"slopes": torch.ones(1, 1, 2)},
+    "`sinks`": {"sinks": True},
+    "`alibi_slopes`": {"slopes": True},
     "`dropout_p`": {"dropout_p": 0.1},
     "`deterministic`": {"deterministic": True},
     "`scale` of 0 or less": {"scale": 0.0},
 }
 
 
-def choose(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0.1, **features):
-    """The name of the back end for a call on a GPU."""
-    q, v = (
-        SimpleNamespace(is_cuda=True, device="cuda:0", dtype=dtype, shape=(1, 2, n))
-        for n in (size, v_size or size)
-    )
-    return backends.name_of(backends.choose(name, q, v, Scoring(scale, **features), deterministic))
+def candidates(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0.1, **features):
+    """The back ends for a call on a GPU."""
+    shape, scoring = Shape(2, 2, size, v_size or size, dtype=dtype), Scoring(scale, **features)
+    return backends.candidates(name, torch.device("cuda:0"), shape, scoring, deterministic)
+
+
+def choose(name, **call):
+    return candidates(name, **call)[0]
 
 
 @pytest.fixture
 def card(monkeypatch):
     def install(capability, kib=99):
-        monkeypatch.setattr(backends._load("vendor"), "is_flash_attention_available", lambda: True)
-        for module in (backends, *map(backends._load, ("hopper", "vendor", "triton"))):
+        monkeypatch.setattr(backends.load("vendor"), "is_flash_attention_available", lambda: True)
+        for module in (backends, *map(backends.load, ("hopper", "vendor", "triton"))):
             monkeypatch.setattr(module, "card", lambda _: Card(capability, 1, kib * 1024))
 
     yield install
-    backends._guarded.cache_clear()
+    backends._retired.clear()
     backends._warn_once.cache_clear()
 
 
@@ -117,14 +113,15 @@ def broken_gluon(monkeypatch):
 
 def test_auto_warns_once_and_goes_on_if_gluon_fails_to_compile(card, broken_gluon):
     card((9, 0))
-    q = SimpleNamespace(is_cuda=True, device="cuda:0", dtype=BF16, shape=(1, 2, 128))
-    backend = backends.choose("auto", q, q, Scoring(0.1, softcap=30.0), False)
-    assert backends.name_of(backend) == "hopper"
+    names = candidates("auto", softcap=30.0)
+    assert names[0] == "hopper"
     with (
         pytest.warns(RuntimeWarning, match="'hopper' .* not compile .*worker_num_regs") as caught,
         offline.compiling(90) as kernels,
     ):
-        offline.launch_step(backend, 128, 128, BF16)
+        backends.bind_first(
+            names, CPU, lambda x: offline.bind_step(backends.load(x), 128, 128, BF16)
+        )
     assert len(caught) == 1 and choose("auto", softcap=30.0) == "triton"
     assert {"_forward_kernel", "_dq_kernel", "_dkdv_kernel"} <= {x.name for x in kernels}
 
@@ -137,7 +134,7 @@ def test_a_named_back_end_that_fails_to_compile_raises(broken_gluon):
 def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
     card((9, 0))
     with pytest.raises(TypeError):
-        backends._guarded("vendor").forward()
+        backends.bind_first(candidates("auto"), CPU, lambda name: backends.load(name).refusal())
     assert choose("auto") == "hopper"
 
 
@@ -146,7 +143,7 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
     [
         (128, 128, BF16, {}, 32),  # Addresses make way for the half of V that stays in registers.
         (128, 128, BF16, {"softcap": 30.0}, 72),  # 4 KiB if P is rounded too late.
-        (64, 64, BF16, {"step": "only", "sinks": torch.ones(2)}, 40),  # In the loader.
+        (64, 64, BF16, {"step": "only", "sinks": True}, 40),  # In the loader.
         (80, 40, FP16, {"step": "first", "softcap": 30.0}, 36),
         (192, 128, BF16, {"step": "only"}, 0),
         (256, 256, FP16, {}, 36),  # In the epilogue, where the old output is read.

@@ -9,6 +9,7 @@ import torch
 import ring_flash_attn
 from ring_flash_attn import Layout, decode_attention, moba_attention
 from ring_flash_attn.kernels import backends
+from ring_flash_attn.kernels.interface import Sum, Term
 
 offline = pytest.importorskip("tests.support.offline", reason="needs Triton")
 
@@ -25,16 +26,18 @@ def kernels_in_the_source():
 
 
 def test_every_kernel_compiles(monkeypatch):
-    hopper, portable = backends._load("hopper"), backends._load("triton")
+    hopper, portable = backends.load("hopper"), backends.load("triton")
     monkeypatch.setattr(portable, "refusal", lambda *_: None)
     q, k = (torch.zeros(1, 1024, heads, 64, dtype=BF16, requires_grad=True) for heads in (4, 1))
-    every_feature = {"softcap": 30.0, "sinks": torch.ones(2), "slopes": torch.ones(1, 1, 2)}
-    every_feature |= {"dropout_p": 0.1, "seed": torch.tensor([1])}
+    every_feature = {"softcap": 30.0, "sinks": True, "slopes": True, "dropout_p": 0.1}
 
     with offline.compiling(90, multiprocessors=132) as kernels:
-        offline.launch_step(hopper, 128, 128, BF16)
-        offline.launch_step(portable, 16, 16, BF16, **every_feature)
-        offline.launch_step(portable, 16, 16, torch.float32, step="only")
+        offline.bind_step(hopper, 128, 128, BF16)
+        offline.bind_step(portable, 16, 16, BF16, **every_feature)
+        offline.bind_step(portable, 16, 16, torch.float32, step="only")
+        # Sums with no term, with two, and through an index.
+        x, index = offline.ref(torch.float32, 1, 1, 9, 2, 16), torch.zeros(1, 9, dtype=torch.int32)
+        portable.move((Sum(x), Sum(x, (Term(x), Term(x, index)), 0.5)))
         lengths = torch.tensor([1000], dtype=torch.int32)
         decode_attention(q[:, :1].detach(), k.detach(), k.detach(), lengths, backend="triton")
         layout = Layout.contiguous(1024, 1)

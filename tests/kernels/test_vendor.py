@@ -1,18 +1,22 @@
 """The `vendor` back end: its pieces, its launches and its results."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ring_flash_attn.planning.plans import plan
 
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens
-from ring_flash_attn.compat.llama3 import _sight
 from ring_flash_attn.kernels.vendor import bands
+from ring_flash_attn.planning.schedule import Attend
+from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spans import Block, Spans, Window
+from ring_flash_attn.planning.spec import Route, Shape, Spec
+from ring_flash_attn.planning.strategies import Pass, schedule
+from ring_flash_attn.runtime import shards
 from tests.support.cases import (
     LAYOUTS,
     STRATEGIES,
@@ -43,11 +47,18 @@ def assert_every_pair_once(spans, batch=1):
     assert (counts == (spans.first[:, None] <= columns) & (columns < spans.stop[:, None])).all()
 
 
+def blocks_of(layout, window, route, ranks=None):
+    """Of both passes."""
+    spec = Spec(layout, window, Shape(1, 1, 8, 8))
+    for share in (Share(spec, route, rank) for rank in ranks or range(layout.world_size)):
+        for task in (Pass(), Pass(backward=True)):
+            ops = (step.op for step in schedule(route, spec.shape, task).steps)
+            blocks = (share.block(op.keys) for op in ops if type(op) is Attend)
+            yield from (block for block in blocks if block.spans.pairs)
+
+
 def ring_blocks(layout, window):
-    for rank in range(layout.world_size):
-        ring = plan(layout, rank, window, "ring")
-        blocks = ring.own, *ring.own.early_and_late, *(step.block for step in ring.steps)
-        yield from (block for block in blocks if block and block.spans.pairs)
+    return blocks_of(layout, window, Route("ring", layout.world_size - 1))
 
 
 steps = st.sampled_from([0, 0, 0, 1, 1, 1, 2, 7])
@@ -90,18 +101,21 @@ def test_a_step_of_a_ring_is_one_launch(kind, causal, lengths):
 def test_a_llama3_block_is_one_launch(window):
     causal, boundaries = window[1] == 0, torch.tensor([0, 1, 7, 50, 51, 90, 96])
     for rank in range(4):
-        *ends, _, _, keys = llama3_flash_attn_prepare_cu_seqlens(boundaries, causal, rank, 4)
-        ends = ends[0].numpy(), ends[1].numpy() + keys.start
-        sight = _sight(*ends, 24 * rank, causal, Window.of(causal, window))
-        spans = Block.of(sight, np.arange(sight.first[0], sight.stop[-1])).spans
+        queries, keys, _, _, ends = llama3_flash_attn_prepare_cu_seqlens(
+            boundaries, causal, rank, 4
+        )
+        call = SimpleNamespace(q=range(24), causal=causal, window=window, key_boundaries=keys)
+        call.numbers, place = (1, ends.start, ends.stop), SimpleNamespace(rank=rank, size=4)
+        stated = shards._from_ranges(queries.numpy(), call, place).queries
+        spans = Block.of(stated, np.arange(stated.first[0], stated.stop[-1])).spans
         assert len(bands.launches(spans, 1)) == 1
         assert_every_pair_once(spans)
 
 
 def test_a_mask_that_is_no_band_takes_few_launches():
     """Striped queries over all keys: each row sees 8 more than the one before."""
-    spans = plan(make_layout("striped", [0, 2**15], 8), 3, Window.of(True), "allgather").block.spans
-    assert len(bands.launches(spans, 1)) <= 16
+    layout, route = make_layout("striped", [0, 2**15], 8), Route("allgather", heads=1)
+    assert len(bands.launches(next(blocks_of(layout, Window.of(True), route, [3])).spans, 1)) <= 16
 
 
 def run_standing_in(group, case, capability):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from ring_flash_attn import Layout
-from ring_flash_attn.kernels.interface import Saved
+from ring_flash_attn.kernels.interface import Operands
 from ring_flash_attn.kernels.sparse.interface import Readers, Task
+from ring_flash_attn.kernels.tables import Tables
 from ring_flash_attn.planning.chunks import Chunks
 from tests.support.moba_cases import MobaCase, check, check_with_weights, draw, listed, run
 
@@ -27,12 +28,14 @@ def compile_all(capability, dtype, size, tokens=1024, chunk_size=256, slots=2, b
     q, k = (torch.zeros(batch, tokens, heads, size, dtype=dtype) for heads in (4, 1))
     sums, lse = torch.zeros(batch, chunks.count, 1, size), torch.zeros(batch, 4, tokens)
     readers = Readers.of(torch.zeros(1, batch, tokens, 4, slots, dtype=torch.int32), chunks.count)
-    block = k, k, Task(chunks.held, readers, 0.1, deterministic=False)
+    tables = Tables(q.device)
+    task = Task(chunks.held, readers, 0.1, False, tables)
     with offline.compiling(capability) as kernels:
-        gathered.add_up(k, chunks.held, sums.double())
-        gathered.select(q, sums, chunks.candidates, slots)
-        gathered.forward(q, *block, q.float(), lse.double())
-        gathered.backward(Saved(q, q, lse, lse), *block, q.float(), k.float(), k.float())
+        gathered.add_up(k, chunks.held, sums.double(), tables)
+        gathered.select(q, sums, chunks.candidates, slots, tables)
+        gathered.forward(Operands(q, k, k, q.float(), lse.double()), task)
+        gradients = q.float(), k.float(), k.float()
+        gathered.backward(Operands(q, k, k, None, lse, q, None, lse, *gradients), task)
     return set(kernels)
 
 

@@ -4,7 +4,6 @@ import random
 from functools import partial
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,12 +11,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from ring_flash_attn import Layout, reference_moba
-from ring_flash_attn.comm.transport import ALONE, Ranks
 from ring_flash_attn.compat import moba_attn_varlen
-from ring_flash_attn.moba import choice
-from ring_flash_attn.planning.chunks import Chunks
+from ring_flash_attn.moba import plan
 from tests.support import cases
 from tests.support.moba_cases import MobaCase, check, check_with_weights, draw, listed, run
+from tests.support.transports import Counting
 
 INTERPRETED = MobaCase(backend="triton", heads=2, kv_heads=1)
 BOTH = pytest.mark.parametrize("base", [MobaCase(), INTERPRETED], ids=["torch", "interpreter"])
@@ -90,13 +88,11 @@ def test_the_triton_kernels_match_the_oracle(gloo, changes):
     check(INTERPRETED.but(**changes), gloo, exact_choice=True)
 
 
-def selected(_, case):
-    from ring_flash_attn.kernels.sparse import triton as gathered
-
-    q, k, _, _ = case.batched()
-    chunks = Chunks(np.array(case.boundaries), case.chunk_size, np.arange(q.shape[1]))
-    chosen = choice.choose(q, k, chunks, case.top_k - 1, Ranks.named(ALONE), gathered)
-    return choice.by_document(q, chosen, chunks, case.top_k - 1)
+def selected(group, case):
+    """Without the attention that would follow, which is slow here."""
+    with cases.steering(group, case, Counting) as where, cases.without_kernels():
+        with mock.patch.object(plan._ChunkKernels, "_then", lambda *_: None):
+            return case.call(*case.batched()[:3], return_chunks=True, **where)[1]
 
 
 def test_the_triton_kernel_fills_many_slots_in_rounds(gloo):
@@ -145,15 +141,14 @@ def test_ranks_may_hold_nothing(gloo, strategy, changes):
 
 def traffic(group, case):
     """The sizes of the sums over the ranks, and how many numbers were gathered or received."""
-    with (
-        mock.patch.object(Ranks, "add_up", autospec=True, side_effect=Ranks.add_up) as add_up,
-        mock.patch.object(Ranks, "all_gather", autospec=True, side_effect=Ranks.all_gather) as all_,
-        mock.patch.object(Ranks, "post", autospec=True, side_effect=Ranks.post) as post,
-    ):
+    with cases.steering(group, case, Counting) as where:
         *qkv, dout = case.shards(group.rank())
-        case.call(*(x.requires_grad_() for x in qkv), group).backward(dout)
-    sums, gathered = ([x.args[1].numel() for x in m.call_args_list] for m in (add_up, all_))
-    return sums, sum(gathered), sum(m.tensor.numel() for x in post.mock_calls for m in x.args[2])
+        case.call(*(x.requires_grad_() for x in qkv), **where).backward(dout)
+    log = where["group"].log
+    sums = [size // 8 for kind, size, _ in log if kind == "all_reduce"]
+    # A gather's bytes are counted for the three other ranks.
+    gathered = sum(size // 3 for kind, _, size in log if kind == "all_gather")
+    return sums, gathered, sum(size // 4 for kind, _, size in log if kind == "all_to_all")
 
 
 def test_means_travel_once_and_keys_no_further_than_they_must(gloo):

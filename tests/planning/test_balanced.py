@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ring_flash_attn.planning.plans import plan
 
 from common import workloads
 from ring_flash_attn import Layout
+from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spans import Window
+from ring_flash_attn.planning.spec import Route, Shape, Spec
 from tests.support.cases import STRATEGIES, Case, check
 
 TOKENS, WORLD = 65536, 8
@@ -63,9 +64,8 @@ def test_direct_moves_at_most_40_percent_of_a_full_rings_rows():
     rows, packs = 0, 40
     for seed in range(packs):
         layout = Layout.balanced(lognormal_pack(seed), WORLD)
-        for rank in range(WORLD):
-            steps = plan(layout, rank, Window.of(True), "direct").steps
-            rows += sum(len(step.lend.rows) for step in steps if step.lend)
+        spec = Spec(layout, Window.of(True), Shape(1, 1, 1, 1))
+        rows += sum(Share(spec, Route("direct", 1), rank).sent.sum() for rank in range(WORLD))
     assert 0 < rows / packs <= 0.4 * (WORLD - 1) * TOKENS
 
 
@@ -80,7 +80,7 @@ def test_short_documents_stay_whole_and_a_long_one_lies_on_neighbours():
 def test_equal_documents_that_divide_are_never_cut():
     layout = Layout.balanced(range(0, TOKENS + 1, 1024), WORLD)
     assert all(len(set(owner)) == 1 for owner in owners(layout))
-    assert len(layout._cut.owner) == WORLD
+    assert len(layout._cut.runs) == WORLD
 
 
 def test_a_long_document_spreads_over_only_the_ranks_that_it_needs():

@@ -1,277 +1,215 @@
-"""Plans against a dense mask, and the rule that picks a strategy."""
-
-import logging
-from itertools import accumulate
+"""Schedules, and each rank's share of them, against a dense mask. No tensor is made here."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ring_flash_attn.planning.needs import Demand
 
 from ring_flash_attn import Layout
-from ring_flash_attn.planning import plans, strategies
-from ring_flash_attn.planning.cache import Cache
-from ring_flash_attn.planning.spans import Block, Sight, Window, count_below
-from ring_flash_attn.planning.strategies import Route, Shape, choose
-from tests.support.cases import LAYOUTS, make_layout
+from ring_flash_attn.planning import routes
+from ring_flash_attn.planning.cluster import Cluster
+from ring_flash_attn.planning.fields import Index, Link, Rows
+from ring_flash_attn.planning.schedule import Attend, Exchange, Wait, reads, writes
+from ring_flash_attn.planning.share import Share
+from ring_flash_attn.planning.spans import Window
+from ring_flash_attn.planning.spec import Route, Shape, Spec
+from ring_flash_attn.planning.strategies import Pass, schedule
+from ring_flash_attn.planning.traffic import Survey, hops
+from tests.support.problems import dense, problems
+
+SHAPE = Shape(heads=12, kv_heads=6, head_dim=8, v_head_dim=8)
+STRATEGIES = "ring", "direct", "allgather", "ulysses"
+ROUTES = [
+    *(Route("ring", steps) for steps in (1, 2, 5)),
+    *(Route("direct", stages) for stages in (1, 2, 3)),
+    *(Route("allgather", heads=heads) for heads in (2, 8, 12)),
+    *(Route("ulysses", steps, heads, 3) for steps in (0, 2) for heads in (1, 2, 4)),
+]
+PASSES = [Pass(), Pass(True), Pass(True, key_grads=False), Pass(True, dlse=True, accumulate=True)]
 
 
-@st.composite
-def problems(draw, worlds=(1, 2, 3, 4, 5, 6, 8, 9)):
-    """A layout, a window, and the dense mask that they stand for."""
-    lengths = draw(st.lists(st.integers(0, 3) | st.integers(0, 90), min_size=1, max_size=6))
-    kind, world = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(worlds))
-    causal, sides = draw(st.booleans()), st.just(-1) | st.integers(0, 4) | st.integers(0, 60)
-    left, right = draw(sides), draw(sides)
-
-    document = np.repeat(np.arange(len(lengths)), lengths)
-    ahead = np.arange(len(document)) - np.arange(len(document))[:, None]
-    mask = (document == document[:, None]) & ((ahead <= 0) | (not causal))
-    mask &= ((-ahead <= left) | (left < 0)) & ((ahead <= right) | (right < 0))
-    layout = make_layout(kind, [0, *accumulate(lengths)], world, seed=sum(lengths))
-    return layout, Window.of(causal, (left, right)), mask
+def shares(layout, window, strategy, stages=0):
+    """Every rank's. Teams have two or three ranks, where the world allows."""
+    spec, world = Spec(layout, window, SHAPE, strategy), layout.world_size
+    team = next((n for n in (2, 3) if world % n == 0), 1)
+    route = routes.choose(spec, Cluster([rank // team for rank in range(world)]))
+    if route.strategy == "direct" and stages:
+        route = route._replace(stages=min(stages, world - 1))
+    return [Share(spec, route, rank) for rank in range(world)]
 
 
-def dense(spans):
-    column = np.arange(spans.columns)
-    return (spans.first[:, None] <= column) & (column < spans.stop[:, None])
+def kernels(share, task=PASSES[0]):
+    return [op for op, _, _ in schedule(share.route, SHAPE, task).steps if type(op) is Attend]
 
 
-def blocks(plan):
-    if isinstance(plan, plans.GatherPlan):
-        return [plan.block]
-    return [plan.own, *(step.block for step in plan.steps if step.block)]
+def by_peer(share, link, direction):
+    peers, rows = share.flows(link, share.route.stages)[direction]
+    return {
+        peer: n for peer, n in sorted(zip(peers[0].tolist(), rows[0].tolist(), strict=True)) if n
+    }
 
 
-def all_plans(layout, window, strategy, team=1):
-    return [plans.plan(layout, rank, window, strategy, team) for rank in range(layout.world_size)]
-
-
-def rings(layout, window, strategy):
-    """The plans of one ring's ranks. For "ulysses", that of the teams' first members."""
-    if strategy != "ulysses":
-        return all_plans(layout, window, strategy)
-    team = next((n for n in (2, 3) if layout.world_size % n == 0), 1)
-    return [plan.ring for plan in all_plans(layout, window, strategy, team)[::team]]
-
-
-@pytest.mark.parametrize("strategy", ["ring", "direct", "allgather", "ulysses"])
-@given(problems())
-def test_every_visible_pair_is_covered_exactly_once(strategy, problem):
+@pytest.mark.parametrize("task", PASSES[:2], ids=["forward", "backward"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@given(problems(), st.integers(1, 8))
+def test_every_visible_pair_is_covered_once_for_each_head(strategy, task, problem, stages):
     layout, window, mask = problem
     covered = np.zeros(mask.shape, int)
-    for plan in rings(layout, window, strategy):
-        for block in blocks(plan):
-            covered[np.ix_(block.queries.token, block.keys)] += dense(block.spans)
-    assert np.array_equal(covered, mask)
+    for share in shares(layout, window, strategy, stages):
+        for op in kernels(share, task):
+            block = share.block(op.keys)
+            covered[np.ix_(block.queries.token, block.keys)] += len(op.heads) * dense(block.spans)
+    assert np.array_equal(covered, SHAPE.heads * mask)
 
 
-@pytest.mark.parametrize("strategy", ["ring", "direct", "ulysses"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@given(problems(), st.integers(1, 8))
+def test_every_send_has_its_receive(strategy, problem, stages):
+    everyone = shares(*problem[:2], strategy, stages)
+    steps = schedule(everyone[0].route, SHAPE, Pass(True)).steps
+    for link in {x.link for op, _, _ in steps if type(op) is Exchange for x in op.messages}:
+        sent = {(x.rank, to): n for x in everyone for to, n in by_peer(x, link, 0).items()}
+        assert sent == {(of, x.rank): n for x in everyone for of, n in by_peer(x, link, 1).items()}
+
+
+def arrivals(everyone, link, outgoing):
+    """What each rank receives, if each sends its line of `outgoing`."""
+    parts = [
+        dict(zip(counts, np.split(rows, np.cumsum([*counts.values()])[:-1]), strict=False))
+        for rows, counts in zip(outgoing, (by_peer(x, link, 0) for x in everyone), strict=True)
+    ]
+    return [
+        np.concatenate([[], *(parts[of][x.rank] for of in by_peer(x, link, 1))]) for x in everyone
+    ]
+
+
+@given(problems(worlds=(2, 3, 5, 8, 9)), st.integers(1, 8))
+def test_direct_moves_just_the_keys_that_are_seen_and_their_gradients_find_home(problem, stages):
+    """Plays the indices with token numbers for keys."""
+    everyone = shares(*problem[:2], "direct", stages)
+    for link in (Link("direct", step) for step in range(everyone[0].route.stages)):
+        sent = [x.queries.token[x.index(Index("pick", link))[0]] for x in everyone]
+        for share, mine, arrived in zip(
+            everyone, sent, arrivals(everyone, link, sent), strict=True
+        ):
+            block = share.block(Rows("ordered", link))
+            assert np.array_equal(arrived[share.index(Index("order", link))[0]], block.keys)
+            assert np.array_equal(block.keys[share.index(Index("unorder", link))[0]], arrived)
+            assert dense(block.spans).any(0).all()
+            table = share.index(Index("collect", link))
+            assert sorted(table[table >= 0]) == list(range(len(mine)))
+            assert np.array_equal(
+                mine[table[table >= 0]], share.queries.token[(table >= 0).nonzero()[1]]
+            )
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
 @given(problems())
-def test_every_send_has_its_receive_and_gradients_come_home_whole(strategy, problem):
-    """Plays the plans with token numbers for keys, and lists of ranks for their gradients."""
-    ring = rings(*problem[:2], strategy)
-    held, sums, computed, returned = {}, {}, [], []
-    for steps in zip(*(plan.steps for plan in ring), strict=True):
-        sent = {}
-        for rank, step in enumerate(steps):
-            assert not (step.lend and step.relay_to is not None)
-            if step.lend:
-                sent[rank, step.lend.peer] = ring[rank].own.keys[step.lend.rows.index].tolist()
-            if step.relay_to is not None:
-                sent[rank, step.relay_to] = held[rank]
-
-        held, leaving = {}, {}
-        for rank, step in enumerate(steps):
-            assert (step.block is None) == (step.keys_from is None) == (step.sums_to is None)
-            if step.block:
-                held[rank] = sent.pop((step.keys_from, rank))
-                assert held[rank] == step.block.keys.tolist() != []
-                keys, so_far = sums.pop((step.sums_from, rank), (held[rank], []))
-                assert keys == held[rank] and bool(so_far) == (step.sums_from is not None)
-                leaving[rank, step.sums_to] = keys, [*so_far, rank]
-                computed += [(rank, key) for key in keys]
-        assert not sent and not sums
-
-        for rank, step in enumerate(steps):
-            if step.collect:
-                keys, adders = leaving.pop((step.collect.peer, rank))
-                assert keys == ring[rank].own.keys[step.collect.rows.index].tolist()
-                returned += [(adder, key) for adder in adders for key in keys]
-        sums = leaving
-    assert not sums and sorted(returned) == sorted(computed)
+def test_a_rings_sums_follow_their_keys_and_come_home(strategy, problem):
+    """Plays the ring with each rank's number for its keys and for their sums."""
+    everyone = shares(*problem[:2], strategy)
+    keys, sums = {x.rank: x.rank for x in everyone}, {}
+    for step in range(1, everyone[0].route.stages + 1):
+        ring, onward = Link("ring", step), Link("sums", step)
+        keys = {x.rank: keys[of] for x in everyone for of in by_peer(x, ring, 1)}
+        for rank, owner in keys.items():
+            block = everyone[rank].block(Rows("ordered", ring))
+            assert np.array_equal(block.keys, everyone[owner].queries.token)
+            assert sums.setdefault(rank, owner) == owner and (step == 1 or len(sums) >= len(keys))
+        arrived = {x.rank: sums.pop(of) for x in everyone for of in by_peer(x, onward, 1)}
+        assert not sums
+        sums = arrived
+    assert all(rank == owner for rank, owner in sums.items())
 
 
-@given(problems())
-def test_direct_moves_no_key_that_is_not_seen_and_keeps_the_rings_order(problem):
+@given(problems(worlds=(2, 3, 4, 6, 9)))
+def test_gathered_and_traded_rows_are_the_right_tokens(problem):
     layout, window, _ = problem
-    for rank, plan in enumerate(all_plans(layout, window, "direct")):
-        visits = [step for step in plan.steps if step.block]
-        assert all(dense(step.block.spans).any(0).all() for step in visits)
-        distances = [(rank - step.keys_from) % layout.world_size for step in visits]
-        assert distances == sorted(set(distances)) and len(plan.steps) < layout.world_size
+    shards = [layout.indices(rank).numpy() for rank in range(layout.world_size)]
+    longest, link = max(map(len, shards)), Link("gather")
+    gathered = np.concatenate([np.resize([*x, *[-1] * longest], longest) for x in shards])
+    for share in shares(layout, window, "allgather"):
+        keys = share.block(Rows("ordered", link)).keys
+        assert np.array_equal(gathered[share.index(Index("order", link))[0]], keys)
+
+    everyone, link = shares(layout, window, "ulysses"), Link("team")
+    sent = [np.tile(x, everyone[0].team) for x in shards]
+    for share, arrived in zip(everyone, arrivals(everyone, link, sent), strict=True):
+        assert np.array_equal(arrived[share.index(Index("order", link))[0]], share.queries.token)
+        assert np.array_equal(share.queries.token[share.index(Index("unorder", link))[0]], arrived)
 
 
-def test_the_holders_of_a_document_form_a_ring_of_their_own_in_direct():
-    indices = [range(start, start // 32 * 32 + 32, 4) for start in (0, 1, 2, 3, 32, 33, 34, 35)]
-    layout = Layout.from_indices([0, 32, 64], indices)
-    for plan in all_plans(layout, Window.of(True), "direct"):
-        assert [step.block is not None for step in plan.steps] == [True] * 3
+@pytest.mark.parametrize("task", PASSES, ids=str)
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_no_op_touches_a_buffer_that_is_in_flight_unwritten_or_freed(route, task):
+    plan = schedule(route, SHAPE, task)
+    alive, written, flying = set(plan.given), set(plan.given), {}
+    for place, (op, allocate, free) in enumerate(plan.steps):
+        alive |= set(allocate)
+        assert reads(op) | writes(op) <= alive and reads(op) <= written | writes(op)
+        assert not writes(op) & set(plan.given)
+        if type(op) is Wait:
+            del flying[op.place]
+        else:
+            for other in flying.values():
+                assert not writes(other) & (reads(op) | writes(op)) and not reads(other) & writes(
+                    op
+                )
+        written |= set() if type(op) is Exchange else writes(op)
+        flying |= {place: op} if type(op) is Exchange else {}
+        alive -= set(free)
+        assert all(reads(other) | writes(other) <= alive for other in flying.values())
+    assert not flying and alive == {*plan.given, *plan.results}
+    assert set(plan.results) - written <= (set() if task.key_grads else {"dk", "dv"})
+
+
+@pytest.mark.parametrize("task", PASSES[:2], ids=["forward", "backward"])
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_transfers_have_a_kernel_to_hide_behind(route, task):
+    """But for the first and the last slice of the heads, before and after which there is none."""
+    steps = [step.op for step in schedule(route, SHAPE, task).steps]
+    waits = [(op.place, place) for place, op in enumerate(steps) if type(op) is Wait]
+    exposed = [start for start, stop in waits if Attend not in map(type, steps[start:stop])]
+    assert set(exposed) <= ({waits[0][0], waits[-1][0]} if route.heads else set())
 
 
 def test_the_ring_stops_when_nobody_needs_more():
     layout = Layout.contiguous(80, 8)
     for reach, steps in ((0, 0), (10, 1), (11, 2), (-1, 7)):
-        assert len(plans.plan(layout, 3, Window.of(True, (reach, 0)), "ring").steps) == steps
-
-
-@given(problems())
-def test_gathered_and_traded_rows_are_the_right_tokens(problem):
-    layout, window, _ = problem
-    world = layout.world_size
-    shards = [layout.indices(rank).numpy() for rank in range(world)]
-    for plan in all_plans(layout, window, "allgather"):
-        gathered = np.concatenate(
-            [np.resize([*x, *[-1] * plan.padded], plan.padded) for x in shards]
-        )
-        assert np.array_equal(gathered[plan.keys.index], plan.block.keys)
-    for rank, plan in enumerate(all_plans(layout, window, "ulysses", 2 - world % 2)):
-        team = shards[rank - plan.member :][: len(plan.counts)]
-        assert plan.counts == tuple(map(len, team))
-        assert np.array_equal(plan.ring.own.keys[plan.to_members.index], np.concatenate(team))
-        assert np.array_equal(np.concatenate(team)[plan.to_order.index], plan.ring.own.keys)
-
-
-@settings(max_examples=200)
-@given(problems(worlds=(1, 2, 3, 5, 8, 64, 70)))
-def test_demand_matches_the_dense_mask(problem):
-    layout, window, mask = problem
-    holds = np.zeros((layout.world_size, len(mask)))
-    for rank, row in enumerate(holds):
-        row[layout.indices(rank).numpy()] = 1
-    demand, sees = Demand.of(layout, window), holds @ mask > 0
-    assert np.array_equal(demand.needs, sees @ holds.T > 0)
-    assert np.array_equal(demand.foreign_rows, (sees * (1 - holds)).sum(1))
-    if "striped" not in repr(layout):
-        assert np.array_equal(demand.work, holds @ mask.sum(1))
-
-
-@given(problems(worlds=(1, 2, 3)), st.sampled_from([1, 4, 16]))
-def test_transposes_splits_and_tilings_hold_the_same_pairs(problem, size):
-    layout, window, _ = problem
-    queries = Sight.of(layout.indices(0).numpy(), layout._boundaries, window)
-    spans = Block.of(queries, layout.indices(layout.world_size - 1).numpy()).spans
-    assert spans.pairs == dense(spans).sum()
-    assert np.array_equal(dense(spans.transposed), dense(spans).T)
-    early, late = (dense(x).astype(int) for x in spans.split(0.3))
-    late[:, : early.shape[1]] += early
-    assert np.array_equal(late, dense(spans)) and early[:, -1:].any() == bool(early.shape[1])
-
-    for some in (spans, spans.transposed, *spans.split(0.3)):
-        assert (np.diff(some.first) >= 0).all() and (np.diff(some.stop) >= 0).all()
-        table, busy, edges = some.tiled(size)
-        mask = np.pad(dense(some), ((0, -len(some.first) % size), (0, 0)))
-        column = np.arange(some.columns)
-        assert np.array_equal((edges[:, :1] <= column) & (column < edges[:, 1:]), mask)
-        assert sorted(table[:, 0]) == list(range(0, len(mask), size))
-        assert (np.diff(table[:, 2] - table[:, 1]) <= 0).all()
-        for line, (row, start, stop, clear_start, clear_stop) in enumerate(table):
-            seen = np.flatnonzero(mask[row : row + size].any(0))
-            assert (line < busy) == bool(len(seen))
-            assert (start, stop) == ((seen[0], seen[-1] + 1) if len(seen) else (0, 0))
-            assert mask[row : row + size, clear_start:clear_stop].all()
-
-
-def test_equal_layouts_share_a_plan_and_new_packs_do_not_pile_up():
-    window = Window.of(True)
-    first, again = (plans.plan(Layout.zigzag(50, 2), 0, window, "ring") for _ in range(2))
-    assert first is again
-    for tokens in range(100, 200):
-        plans.plan(Layout.zigzag(tokens, 2), 0, window, "ring")
-    assert len(plans.cache) <= 32
-    assert plans.plan(Layout.zigzag(50, 2), 0, window, "ring") is not first
-
-
-def test_the_cache_drops_the_least_recently_used_by_count_and_by_weight():
-    cache, built = Cache(max_entries=3, max_weight=10), []
-    for key in "abcadab":
-        cache.get(key, lambda key=key: built.append(key), weight=1)
-    assert "".join(built) == "abcdb"
-    for key in "xyz":
-        cache.get(key, list, weight=100)
-    assert len(cache) == 2
-
-
-LLAMA = Shape(heads=32, kv_heads=8, head_size=128, v_head_size=128)
-MIXED = [0, *accumulate([20000, 9000, 5000, *[1000] * 31, 536])]
-SHORT = range(0, 65537, 1024)
-ONE_HOST, TWO_HOSTS = [0] * 8, [0] * 8 + [1] * 8
-
-
-@pytest.mark.parametrize(
-    ("layout", "reach", "shape", "hosts", "route"),
-    [
-        (Layout.zigzag(65536, 8), -1, LLAMA, ONE_HOST, Route("ring")),
-        (Layout.striped(65536, 8), -1, LLAMA, ONE_HOST, Route("ring")),
-        (Layout.zigzag(64, 8), -1, LLAMA, ONE_HOST, Route("ring")),
-        (Layout.balanced(SHORT, 8), -1, LLAMA, ONE_HOST, Route("ring")),
-        (Layout.balanced(MIXED, 8), -1, LLAMA, ONE_HOST, Route("direct")),
-        (Layout.contiguous(65536, 8), 512, LLAMA, ONE_HOST, Route("direct")),
-        (Layout.zigzag(SHORT, 8), -1, LLAMA, ONE_HOST, Route("ulysses", 8)),
-        (Layout.zigzag(SHORT, 8), -1, LLAMA._replace(kv_heads=1), ONE_HOST, Route("ring")),
-        (Layout.zigzag(SHORT, 8), -1, LLAMA, range(8), Route("ring")),
-        (Layout.contiguous(65536, 8), -1, LLAMA, ONE_HOST, Route("ulysses", 8)),
-        (Layout.zigzag(65536, 16), -1, LLAMA, TWO_HOSTS, Route("ulysses", 8)),
-        (Layout.zigzag(2**20, 16), -1, LLAMA, TWO_HOSTS, Route("ring")),
-        (Layout.zigzag(0, 8), -1, LLAMA, ONE_HOST, Route("ring")),
-    ],
-)
-def test_auto_leaves_the_ring_only_for_a_clear_saving(layout, reach, shape, hosts, route):
-    assert choose("auto", layout, Window.of(True, (reach, 0)), shape, lambda: hosts) == route
-
-
-def test_auto_decides_and_logs_once_but_asks_for_the_hosts_every_time(caplog):
-    asked = []
-
-    def hosts():
-        asked.append(True)
-        return ONE_HOST
-
-    with caplog.at_level(logging.DEBUG, "ring_flash_attn"):
-        for _ in range(3):
-            choose("auto", Layout.contiguous(8000, 8), Window.of(True, (10, 0)), LLAMA, hosts)
-    assert len(asked) == 3
-    (message,) = caplog.messages
-    assert 'takes "direct"' in message and "direct moves 70 K/V rows, and ring 7,000" in message
-
-
-@pytest.mark.parametrize(
-    ("kv_heads", "hosts", "size"),
-    [
-        (8, ONE_HOST, 8),
-        (2, ONE_HOST, 2),
-        (32, TWO_HOSTS, 8),
-        (8, [0] * 6 + [1] * 2, 2),
-        (8, [0, 1] * 4, 1),
-        (3, ONE_HOST, 1),
-    ],
-)
-def test_a_team_never_leaves_its_machine(kv_heads, hosts, size):
-    assert strategies.team_size(kv_heads, hosts) == size
+        assert shares(layout, Window.of(True, (reach, 0)), "ring")[3].route.stages == steps
 
 
 @pytest.mark.parametrize(("strategy", "rows"), [("ring", 8192), ("direct", 4095)])
 def test_a_short_window_moves_only_the_neighbours_keys(strategy, rows):
-    plans = all_plans(Layout.contiguous(65536, 8), Window.of(True, (4095, 0)), strategy)
-    for rank, plan in enumerate(plans):
-        visits = [(step.keys_from, len(step.block.keys)) for step in plan.steps if step.block]
-        assert visits == ([(rank - 1, rows)] if rank else [])
+    for share in shares(Layout.contiguous(65536, 8), Window.of(True, (4095, 0)), strategy):
+        visits = [by_peer(share, op.keys.link, 1) for op in kernels(share) if op.keys.link]
+        assert visits == [{share.rank - 1: rows} if share.rank else {}]
 
 
-@pytest.mark.parametrize("repeats", [1, 30])
-@given(st.sets(st.integers(0, 20)), st.lists(st.integers(-2, 22)))
-def test_counting_below_is_a_search_whether_or_not_limits_repeat(repeats, tokens, limits):
-    tokens, limits = (np.array(sorted(x), np.int64) for x in (tokens, limits * repeats))
-    found = count_below(tokens, limits)
-    assert found.dtype == np.int32 and found.tolist() == np.searchsorted(tokens, limits).tolist()
+@settings(max_examples=200)
+@given(problems(worlds=(1, 2, 3, 5, 8, 64, 70)))
+def test_the_survey_matches_the_dense_mask(problem):
+    layout, window, mask = problem
+    world, holds = layout.world_size, np.zeros((layout.world_size, len(mask)))
+    for rank, row in enumerate(holds):
+        row[layout.indices(rank).numpy()] = 1
+    survey, rank = Survey(Spec(layout, window, SHAPE), exact=True), np.arange(world)[:, None]
+    rows, distance = (holds @ mask > 0) @ holds.T, (rank - rank.T) % world  # [reader, owner]
+    assert np.array_equal(survey.received[rank, distance], rows)
+    assert np.array_equal(survey.sent[rank.T, distance], rows)
+    assert np.array_equal(survey.pairs, holds @ mask.sum(1))
+    assert (hops(layout, window, 1) >= ((rows > 0) * distance).max(0)).all()
+
+
+@pytest.mark.parametrize(
+    ("layout", "reach"),
+    [(Layout.zigzag(range(0, 10**7, 100), 512), -1), (Layout.striped(10**7, 4096), 15)],
+)
+def test_a_share_lists_no_more_runs_than_its_rank_has_rows_to_do_with(layout, reach, monkeypatch):
+    """The packs have 10M runs each."""
+    cut, listed = layout._cut, []
+    runs = type(cut)._runs
+    monkeypatch.setattr(type(cut), "_runs", lambda *x: listed.append(runs(*x)) or listed[-1])
+    share = Share(Spec(layout, Window.of(True, (reach, 0)), SHAPE), Route("direct", 1), 200)
+    rows = share.sent.sum() + share.received.sum() + 2 * len(share.queries.token)
+    assert 0 < sum(len(x.tag) for x in listed) <= rows < 10**7 / 4

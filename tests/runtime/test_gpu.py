@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ring_flash_attn import Layout, attention, gather
 from ring_flash_attn.kernels import backends
-from tests.support.cases import STRATEGIES, Case, assert_accurate, check, run, run_rank
+from tests.support.cases import STRATEGIES, Case, assert_accurate, check, rank_in, run, run_rank
 from tests.support.drawing import draw_call, draw_kernel
 
 pytestmark = pytest.mark.gpu
@@ -98,7 +98,7 @@ def test_a_cuda_graph_outlives_its_plan():
 @pytest.mark.parametrize(
     ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256))]
 )
-def test_a_program_of_many_lanes_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
+def test_a_program_of_many_heads_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")
     shape = {"lengths": (600, 1, 290), "batch": 5, "heads": 3, "kv_heads": 3, "size": size}
@@ -114,19 +114,14 @@ def test_a_program_of_many_lanes_sweeps_again_just_those_that_overflow(staged, w
 
 def compile_for(group, kernels):
     """Each rank compiles for one case, and the others then find its kernels on disk."""
-    from tests.support.offline import launch_step
+    from tests.support.offline import bind_step
 
-    case = kernels[dist.get_rank(group)]
+    case = kernels[rank_in(group)]
     features = {"softcap": case.softcap, "dropout_p": case.dropout_p}
-    if case.alibi:
-        features["slopes"] = torch.ones(1, 1, 2, device="cuda")
-    if case.sinks:
-        features["sinks"] = torch.ones(2, device="cuda")
-    if case.dropout_p:
-        features["seed"] = torch.tensor([1], device="cuda")
+    features |= {"slopes": case.alibi, "sinks": case.sinks}
     for step in ("only", "first", "later"):
-        backend = backends._load(case.backend)
-        launch_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)
+        backend = backends.load(case.backend)
+        bind_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)
 
 
 def draw_gpu_kernel(rng, hopper):
@@ -150,3 +145,9 @@ def test_drawn_cases_match_the_reference(staged, seed):
         except AssertionError as failure:
             failures.append(str(failure))
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])
+
+
+def test_drawn_cases_match_the_reference_on_nccl(nccl):
+    rng = random.Random(5)
+    for _ in range(40):
+        check(draw_call(rng, REALISTIC, [2, 3, 4], 900), nccl)

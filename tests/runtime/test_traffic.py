@@ -3,60 +3,29 @@
 import contextlib
 import json
 import random
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from ring_flash_attn.planning.costs import Model
-from ring_flash_attn.planning.needs import Demand
 
 from ring_flash_attn import attention
 from ring_flash_attn.cli import main
-from ring_flash_attn.comm.transport import Ranks
-from ring_flash_attn.kernels.interface import Kernels
-from ring_flash_attn.planning.spans import Window
-from ring_flash_attn.planning.strategies import Rates, Shape, choose
 from tests.planning.test_balanced import lognormal_pack
-from tests.support.cases import LAYOUTS, STRATEGIES, Case
-
-# What a call of each method sends. A collective sends each peer one part.
-SENDS = {
-    "post": lambda ranks, sends, receives: sum(message.tensor.nbytes for message in sends),
-    # One within part of the group goes through `post`.
-    "all_to_all": lambda ranks, x, sent, *_: (
-        x.nbytes - x[: sent[ranks.rank]].nbytes if len(sent) == ranks.size else 0
-    ),
-    "all_gather": lambda ranks, whole, part: (ranks.size - 1) * part.nbytes,
-    "reduce_scatter": lambda ranks, part, whole: (ranks.size - 1) * part.nbytes,
-}
+from tests.support.cases import LAYOUTS, STRATEGIES, Case, modelled, steering, without_kernels
+from tests.support.transports import Counting
 
 
 def count_bytes(group, case, compute=True):
     """What this rank sends in the forward, and in the backward."""
-    sent = [0]
-
-    def counting(name):
-        original = getattr(Ranks, name)
-
-        def method(*args):
-            sent[-1] += SENDS[name](*args)
-            return original(*args)
-
-        return mock.patch.object(Ranks, name, method)
-
     layout, x = case.make_layout(), case.tensors()
-    qkv = [layout.shard(x[name], dist.get_rank(group), -3).requires_grad_() for name in "qkv"]
-    with contextlib.ExitStack() as stack:
-        for name in SENDS:
-            stack.enter_context(counting(name))
-        for name in () if compute else ("forward", "backward"):
-            stack.enter_context(mock.patch.object(Kernels, name))
-        mask = {"causal": case.causal, "window": case.window}
-        out = attention(*qkv, layout, group=group, strategy=case.strategy, **mask)
-        sent.append(0)
+    qkv = [layout.shard(x[name], group.rank(), -3).requires_grad_() for name in "qkv"]
+    options = {"causal": case.causal, "window": case.window, "strategy": case.strategy}
+    with steering(group, case, Counting) as where, contextlib.ExitStack() as stack:
+        if not compute:
+            stack.enter_context(without_kernels())
+        out, log = attention(*qkv, layout, **where, **options), where["group"].log
+        forward = sum(sent for _, sent, _ in log)
         out.sum().backward()
-    return sent
+    return [forward, sum(sent for _, sent, _ in log) - forward]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -77,16 +46,11 @@ def test_the_model_predicts_every_ranks_bytes(gloo, strategy, seed):
         causal=rng.random() < 0.6,
         window=rng.choice([(-1, -1), (-1, -1), (2, 1), (12, 7)]),
         strategy=strategy,
+        stages=rng.choice([0, 1, 3]),
+        slices=rng.choice([0, 2, 4]),
+        per_host=rng.choice([0, 2]),
     )
-    layout, window, hosts = (
-        case.make_layout(),
-        Window.of(case.causal, case.window),
-        [0] * case.world,
-    )
-    shape = Shape(case.heads, kv_heads, case.size, case.v_size, case.dtype.itemsize, case.batch)
-    route = choose(strategy, layout, window, shape, lambda: hosts)
-    cost = Model(Demand.of(layout, window), shape, hosts, Rates()).cost(route)
-    assert gloo.run(case.world, count_bytes, case) == cost.sent.T.tolist()
+    assert gloo.run(case.world, count_bytes, case) == modelled(case).sent().T.tolist()
 
 
 def test_the_command_predicts_the_bytes_of_64k_packs_and_direct_sends_at_most_40_percent(

@@ -12,9 +12,15 @@ import torch.distributed as dist
 
 from ring_flash_attn import Layout, attention, reference
 from ring_flash_attn.comm.transport import Transport, transport_of
+from ring_flash_attn.kernels.interface import Kernels
 from ring_flash_attn.kernels.launch import Card
 from ring_flash_attn.planning import routes
-from tests.support.transports import Dawdling
+from ring_flash_attn.planning.cluster import Cluster
+from ring_flash_attn.planning.simulate import Simulator
+from ring_flash_attn.planning.spans import Window
+from ring_flash_attn.planning.spec import Shape, Spec
+from ring_flash_attn.planning.traffic import Survey
+from tests.support.transports import Dawdling, Wrapper
 
 LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "balanced", "scattered")
 STRATEGIES = ("ring", "direct", "allgather", "ulysses")
@@ -72,7 +78,7 @@ class Case:
     backend: str = "auto"
     # On `hopper`, plan as for one multiprocessor, so that a small case's programs take many heads.
     crowded: bool = False
-    # Small cases would never be given many stages. With these, transfers are `Dawdling` too.
+    # Small cases would never be given many stages. With these, a CPU's transfers dawdle too.
     stages: int = 0  # For "direct".
     slices: int = 0  # For "ulysses" and "allgather": at most so many.
     per_host: int = 0
@@ -85,6 +91,10 @@ class Case:
     @property
     def boundaries(self):
         return [0, *accumulate(self.lengths)]
+
+    @property
+    def hosts(self):
+        return tuple(rank // (self.per_host or 8) for rank in range(self.world))
 
     def make_layout(self):
         return make_layout(self.layout, self.boundaries, self.world, self.seed)
@@ -144,12 +154,12 @@ def with_choices(route, shape, case):
 
 
 @contextlib.contextmanager
-def steering(group, case, wrapper=Dawdling):
+def steering(group, case, wrapper=None):
     """Yields the `group` and `check` for a call that takes the case's own choices."""
-    if not (case.crowded or case.stages or case.slices or case.per_host or wrapper is not Dawdling):
+    if not (case.crowded or case.stages or case.slices or case.per_host or wrapper):
         yield {"group": group}
         return
-    choose, hosts = routes.choose, [rank // (case.per_host or 8) for rank in range(case.world)]
+    choose = routes.choose
     with contextlib.ExitStack() as stack:
         chosen = stack.enter_context(mock.patch.object(routes, "choose"))
         chosen.side_effect = lambda spec, *rest: with_choices(choose(spec, *rest), spec.shape, case)
@@ -157,10 +167,11 @@ def steering(group, case, wrapper=Dawdling):
             forward = importlib.import_module("ring_flash_attn.kernels.hopper.forward")
             stack.enter_context(mock.patch.object(forward, "card", lambda _: Card((9, 0), 1, 0)))
         transport_of(group).connect(torch.device(case.device))
-        yield {"group": wrapper(transport_of(group), tuple(hosts)), "check": False}
+        wrapper = wrapper or (Dawdling if case.device == "cpu" else Wrapper)
+        yield {"group": wrapper(transport_of(group), case.hosts), "check": False}
 
 
-def run_rank(group, case, wrapper=Dawdling):
+def run_rank(group, case, wrapper=None):
     """One rank's out, lse and gradients, on the CPU."""
     rank, layout, x = rank_in(group), case.make_layout(), case.tensors()
     q, k, v, dout = (
@@ -228,3 +239,19 @@ class Target:
 
     def check(self, **changes):
         return check(self.case.but(**changes), self.pool)
+
+
+def modelled(case):
+    """The simulator of the route that `steering` gives the case."""
+    dims = case.size, case.v_size or case.size
+    shape = Shape(case.heads, case.kv_heads, *dims, case.batch or 1, case.dtype, case.dtype)
+    spec = Spec(case.make_layout(), Window.of(case.causal, case.window), shape, case.strategy)
+    route = with_choices(routes.choose(spec, Cluster(case.hosts)), shape, case)
+    return Simulator(Survey(spec, route.team, exact=True), route, Cluster(case.hosts))
+
+
+def without_kernels():
+    """Calls that are planned inside launch nothing."""
+    return mock.patch.multiple(
+        Kernels, **dict.fromkeys(["forward", "backward", "delta", "move"], lambda *_: None)
+    )

@@ -26,6 +26,7 @@ from ring_flash_attn.kernels import backends
 from ring_flash_attn.kernels.interface import Operands, Scoring
 from ring_flash_attn.kernels.launch import Card, Ref
 from ring_flash_attn.kernels.tables import Tables
+from ring_flash_attn.kernels.triton import binding
 from ring_flash_attn.planning.spans import Block, Queries, Window
 
 # The KiB of shared memory that a program may use, by compute capability.
@@ -58,6 +59,7 @@ def compiling(capability, multiprocessors=1):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        stack.enter_context(mock.patch.object(binding, "_compiled", {}))
         stack.enter_context(mock.patch.object(CompiledKernel, "run", lambda *_: None))
         for name, module in list(sys.modules.items()):
             for function, value in (("card", card), ("raw_stream", 0)):

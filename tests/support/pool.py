@@ -27,9 +27,7 @@ class RankFailure(AssertionError):
 class Pool:
     """Runs `function(group, *args)` on some of its ranks. Restarts itself after a failure."""
 
-    def __init__(
-        self, size, device="cpu", env=None, timeout=int(os.environ.get("PT", 120)), backend=None
-    ):
+    def __init__(self, size, device="cpu", env=None, timeout=120, backend=None):
         self.size, self.device, self.env, self.timeout = size, device, env or {}, timeout
         self.backend = backend or ("nccl" if device == "cuda" else "gloo")
         self.pipes = ()

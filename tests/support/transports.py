@@ -67,3 +67,10 @@ class Counting(Wrapper):
     def all_reduce(self, x):
         self.log.append(("all_reduce", x.nbytes, x.nbytes))
         super().all_reduce(x)
+
+
+class Silent(Wrapper):
+    """Sends nothing, so that no thread of gloo's allocates or frees."""
+
+    def start(self, transfers):
+        return []

@@ -32,22 +32,21 @@ def padded(head_dim: int) -> int:
     return max(32, 1 << (head_dim - 1).bit_length())
 
 
-class _Placed:
-    """A descriptor at one call's address. It stands for its own tensor too."""
+class _Address(int):
+    data_ptr = int.__int__  # All that Triton's launcher asks of a descriptor's tensor.
 
-    __slots__ = "address", "described", "padding", "shape", "strides"
+
+class _Placed:
+    """A descriptor at one call's address."""
+
+    __slots__ = "base", "described", "padding", "shape", "strides"
 
     def __init__(self, described: "Descriptor", memory: Memory) -> None:
-        self.address, self.described = described.base.address(memory), described
+        self.base, self.described = _Address(described.base.address(memory)), described
         self.shape, self.strides, self.padding = described.shape, described.strides, "zero"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.described, name)
-
-    def data_ptr(self) -> int:
-        return self.address
-
-    base = property(lambda self: self)
 
 
 class Descriptor(TensorDescriptor):
@@ -56,8 +55,7 @@ class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`describe` meets Triton's conditions already, and checking them is slow."""
 
-    def address(self, memory: Memory) -> _Placed:
-        return _Placed(self, memory)
+    address = property(lambda self: functools.partial(_Placed, self))
 
 
 def describe(x: Ref, rows: int, columns: int) -> TensorDescriptor:

@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 
 def cut(task: Task, length: int, by_slot: bool) -> Work:
-    """Cut the pieces' lists into stretches of at most `length` queries: one table, or one for each slot.
+    """Cut the pieces' lists into stretches of at most `length` queries, in a table or one a slot.
 
     So a chunk that every query chose takes as many programs as any other work of that size.
     """
