@@ -62,10 +62,8 @@ def main() -> None:
         config = Qwen3Config(vocab_size=WORDS, **SHAPE, **HEADS)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
-    links, cases = (
-        Links(args.link, args.through_nccl),
-        list(product((2**15, 2**16), ("zigzag", "balanced"))),
-    )
+    links = Links(args.link, args.through_nccl)
+    cases = list(product((2**15, 2**16), ("zigzag", "balanced")))
     print(note := f"Rank {RANK} of {WORLD}, replayed, with links of {args.link:g} GB/s.")
     print(f"{timing.describe_machine()}\n\n| tokens | layout | ms a step | in kernels | busy |")
     print("|--:|---|--:|--:|--:|")
@@ -74,10 +72,7 @@ def main() -> None:
     for case in cases:  # Last, because launches stay slower once the profiler has run.
         ms, kernels = statistics.median(samples[case][1:]), busy(model, links, *case)
         results[f"{case[0] // 1024}K, {case[1]}"] = 100 * kernels / ms
-        print(
-            f"| {case[0]:,} | {case[1]} | {ms:.1f} | {kernels:.1f} | {kernels / ms:.0%} |",
-            flush=True,
-        )
+        print(f"| {case[0]:,} | {case[1]} | {ms:.1f} | {kernels:.1f} | {kernels / ms:.1%} |")
     timing.save(args.json, results, note=note)
     plots.draw(
         args.plot, [plots.Panel("The GPU is busy for", "% of a step", {"ours": results})], note

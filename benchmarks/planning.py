@@ -1,4 +1,4 @@
-"""Balance, planning time and agreement time, against their targets. Needs no GPU.
+"""Planning time; and balance, agreement time and planning at scale, against targets. Needs no GPU.
 
     python benchmarks/planning.py [--only agreement|planning|scale|balance]
 
@@ -65,9 +65,8 @@ def pack(rng: np.random.Generator, tokens: int, documents: int) -> Any:
 
 def plan_once(kind: str, strategy: str, boundaries: Any, world: int, left: int = -1) -> Share:
     """A new layout, its route, and the blocks and indices of a middle rank. 8 share a machine."""
-    spec = Spec(
-        getattr(Layout, kind)(boundaries, world), Window.of(True, (left, 0)), SHAPE, strategy
-    )
+    layout = getattr(Layout, kind)(boundaries, world)
+    spec = Spec(layout, Window.of(True, (left, 0)), SHAPE, strategy)
     route = routes.choose(spec, Cluster(tuple(rank // 8 for rank in range(world))))
     share = Share(spec, route, world // 2)
     steps = [x for backward in (False, True) for x in schedule(route, SHAPE, Pass(backward)).steps]
@@ -86,7 +85,7 @@ def check(kind: str, boundaries: Any, world: int) -> None:
         raise ArithmeticError(f"the plan for {kind} has {found} pairs, and not {due}")
 
 
-def planning(repeats: int, results: Results) -> bool:
+def planning(repeats: int, results: Results) -> None:
     rng = np.random.default_rng(0)
 
     def sample(kind: str, strategy: str, tokens: int, documents: int, world: int) -> float:
@@ -102,7 +101,6 @@ def planning(repeats: int, results: Results) -> bool:
             timers = {x: partial(sample, kind, x, tokens, documents, world) for x in STRATEGIES}
             table[kind] = {name: ms for name, (ms, _) in timing.race(timers, repeats).items()}
             print(f"{kind:<10}", *(f"{ms:>10.1f}" for ms in table[kind].values()))
-    return True
 
 
 def kibibytes(name: str) -> int:
@@ -123,16 +121,11 @@ def scale(results: Results) -> bool:
     passed = True
     for kind, documents, world, left, most_seconds, most_mib in LARGE:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds, mib, strategy = process.submit(
-                plan_large, kind, documents, world, left
-            ).result()
-        name = f"{kind}, {documents:,} documents, {world:,} ranks" + f", window {left + 1:,}" * (
-            left >= 0
-        )
+            seconds, mib, route = process.submit(plan_large, kind, documents, world, left).result()
+        name = f"{kind}, {documents:,} documents, {world:,} ranks"
+        name += f", window {left + 1:,}" if left >= 0 else ""
         results.setdefault("s to plan 10M tokens", {"auto": {}})["auto"][name] = seconds
-        print(
-            f"{name:50}{seconds:6.2f} s ({most_seconds:g}){mib:6.0f} MiB ({most_mib}), {strategy}"
-        )
+        print(f"{name:50}{seconds:6.2f} s ({most_seconds:g}){mib:6.0f} MiB ({most_mib}), {route}")
         passed &= seconds < most_seconds and mib < most_mib
     return passed
 
@@ -200,8 +193,9 @@ def main() -> int:
     args = parser.parse_args()
 
     results: Results = {}
-    passed = args.only not in (None, "planning") or planning(args.packs, results)
-    passed &= args.only not in (None, "scale") or scale(results)
+    if args.only in (None, "planning"):
+        planning(args.packs, results)
+    passed = args.only not in (None, "scale") or scale(results)
     passed &= args.only not in (None, "balance") or balance(results)
     passed &= args.only not in (None, "agreement") or agreement(args.calls, results)
     timing.save(args.json, results)

@@ -141,13 +141,11 @@ def main() -> None:
     check()
     host, ours = host_microseconds(), Place(0, WORLD, Links(args.link, args.through_nccl))
     print(note := f"One rank of {WORLD}, replayed, with links of {args.link:g} GB/s.")
-    print(
-        f"{timing.describe_machine()}\nA small SDPA call takes {host['sdpa']:.1f} us of the host."
-    )
+    print(timing.describe_machine())
+    print(f"A small SDPA call takes {host['sdpa']:.1f} us of the host.")
     print(f"A cached forward on one rank takes {host['ours'] / host['sdpa']:.2f} such calls.\n")
-    print(
-        f"| work | ms a layer | TFLOP/s | of the first row | host, SDPA calls | MiB | {PEER}, ms |"
-    )
+    print("| work | ms a layer | TFLOP/s | of the first row | host, SDPA calls | MiB |", end="")
+    print(f" {PEER}, ms |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     results: dict[str, dict[str, float]] = {}
     with contextlib.ExitStack() as stack:
@@ -162,12 +160,8 @@ def main() -> None:
             found |= {"peer_ms": peer_ms[theirs]} if args.peer else {}
             cells = f"{found['ms']:.2f}", f"{found['tflops']:.0f}", f"{found['tflops'] / first:.1%}"
             cells += f"{1e3 * found['host_ms'] / host['sdpa']:.0f}", f"{found['mib']:.0f}"
-            print(
-                "|",
-                " | ".join([name, *cells, f"{peer_ms.get(theirs, 0) or '':.4}"]),
-                "|",
-                flush=True,
-            )
+            cells += (f"{peer_ms[theirs]:.2f}" if args.peer else "",)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
     timing.save(args.json, results, note=note, host_microseconds=host)
     values = {"ours": {name: x["ms"] for name, x in results.items()}}
     values |= {PEER: {name: x["peer_ms"] for name, x in results.items()}} if args.peer else {}

@@ -71,24 +71,10 @@ def attention(
     sharding = Sharding("layout", arguments.layout(layout))
     return_lse = arguments.flag("return_lse", return_lse)
     call = arguments.call(
-        q,
-        k,
-        v,
-        sharding,
-        group=group,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        seed=seed,
-        deterministic=deterministic,
-        strategy=strategy,
-        backend=backend,
-        check=check,
-    )
+        q, k, v, sharding, group=group, causal=causal, window=window, scale=scale, softcap=softcap,
+        alibi_slopes=alibi_slopes, sinks=sinks, dropout_p=dropout_p, seed=seed,
+        deterministic=deterministic, strategy=strategy, backend=backend, check=check,
+    )  # fmt: skip
     out, lse = attend(call)
     return (out, lse) if return_lse else out
 

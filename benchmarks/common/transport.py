@@ -22,10 +22,9 @@ class Replay(Transport):
         """They take as long as the busier of the rank's two directions."""
         sent = received = 0
         for x in transfers:
-            sent += (sum(x.sent.values()) - x.sent.get(self.rank, 0)) * x.source.itemsize
-            received += (
-                sum(x.received.values()) - x.received.get(self.rank, 0)
-            ) * x.source.itemsize
+            size = x.source.itemsize
+            sent += (sum(x.sent.values()) - x.sent.get(self.rank, 0)) * size
+            received += (sum(x.received.values()) - x.received.get(self.rank, 0)) * size
         return [self.links.receive([x.target for x in transfers], max(sent, received))]
 
     def all_reduce(self, x: Tensor) -> None:

@@ -109,7 +109,7 @@ class Transport:
         # As one kernel. NCCL would start a second only once ours had left it room.
         if joined := len(collectives) > 1 and group._get_backend(device).supports_coalescing:
             group._start_coalescing(device)
-        works = [self._collective(x) for x in collectives]
+        works = [self._start(x) for x in collectives]
         works = [group._end_coalescing(device)] if joined else works
         return works + dist.batch_isend_irecv(sends) if sends else works
 
@@ -118,13 +118,13 @@ class Transport:
         if self.size == 1:
             whole.copy_(part)
         elif part.numel():
-            _newest("all_gather_single", "all_gather_into_tensor")(whole, part, group=self.group)
+            _collective("all_gather")(whole, part, group=self.group)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
         if self.size == 1:
             part.copy_(whole)
         elif part.numel():
-            _newest("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=self.group)
+            _collective("reduce_scatter")(part, whole, group=self.group)
 
     def all_reduce(self, x: Tensor) -> None:
         if self.size > 1 and x.numel():
@@ -135,15 +135,11 @@ class Transport:
         if self.size > 1:
             dist.broadcast(x, group=self.group, group_src=0)
 
-    def _collective(self, transfer: Transfer) -> Any:
+    def _start(self, transfer: Transfer) -> Any:
         kind, source, target, *counts = transfer
         options = {"group": self.group, "async_op": True}
-        if kind == "all_gather":
-            return _newest("all_gather_single", "all_gather_into_tensor")(target, source, **options)
-        if kind == "reduce_scatter":
-            return _newest("reduce_scatter_single", "reduce_scatter_tensor")(
-                target, source, **options
-            )
+        if kind != "all_to_all":
+            return _collective(kind)(target, source, **options)
         sent, received = ([x.get(peer, 0) for peer in range(self.size)] for x in counts)
         return dist.all_to_all_single(target, source, received, sent, **options)
 
@@ -168,9 +164,10 @@ class Transport:
 ALONE = Transport()  # This rank by itself, whatever groups exist.
 
 
-def _newest(name: str, old_name: str) -> Any:
+def _collective(kind: str) -> Any:
     """PyTorch 2.13 deprecates the old names."""
-    return getattr(dist, name, None) or getattr(dist, old_name)
+    old = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, old[kind])
 
 
 def group_name(group: Any) -> str:

@@ -69,19 +69,12 @@ class Family(NamedTuple):
         return (out, lse, None) if with_lse else out
 
     def call(
-        self,
-        arguments: Arguments,
-        tensors: Given,
-        pack: Given,
-        options: Given,
-        group: Any,
+        self, arguments: Arguments, tensors: Given, pack: Given, options: Given, group: Any,
         **more: Any,
-    ) -> Call:
+    ) -> Call:  # fmt: skip
         if len(tensors) < 3:
-            packed = _unpack(
-                arguments, "kv" if len(tensors) == 2 else "qkv", tensors[-1], bool(pack)
-            )
-            tensors = *tensors[:-1], *packed
+            name = "kv" if len(tensors) == 2 else "qkv"
+            tensors = *tensors[:-1], *_unpack(arguments, name, tensors[-1], bool(pack))
         dropout_p, scale, causal, window, alibi_slopes, deterministic = options
         q, k, v = tensors
         return arguments.call(
@@ -116,10 +109,8 @@ class Family(NamedTuple):
         if not (is_integer(heads) and 1 <= heads <= MAX_TOKENS):
             arguments.complain("heads_k_stride", heads, "pass a number of K/V heads, 1 or more")
             heads = 1
-        queries, keys = (
-            arguments.tensor("cu_seqlens_q", queries),
-            arguments.tensor("cu_seqlens_k", keys),
-        )
+        queries = arguments.tensor("cu_seqlens_q", queries)
+        keys = arguments.tensor("cu_seqlens_k", keys)
         numbers = [int(heads), *_ends(arguments, key_slice)]
         return Sharding(self.prefix, snapshot(queries), snapshot(keys), numbers)
 
@@ -149,9 +140,8 @@ def _ends(arguments: Arguments, keys: Any) -> list[int]:
         start, stop = _index(keys.start, 0), _index(keys.stop, MAX_TOKENS)
         if start is not None and stop is not None:
             return [start, stop]
-    arguments.complain(
-        "local_k_slice", keys, "pass the slice from llama3_flash_attn_prepare_cu_seqlens"
-    )
+    remedy = "pass the slice from llama3_flash_attn_prepare_cu_seqlens"
+    arguments.complain("local_k_slice", keys, remedy)
     return [0, 0]
 
 

@@ -63,10 +63,8 @@ class ShardedKVCache:
         row = np.arange(len(index)) - ends[document + 1] + held
 
         # New tokens go round the ranks, from where a layout leaves off dealing its leftovers.
-        turn, turns = (
-            (transport.rank - layout.num_tokens) % transport.size,
-            -(-self._room // transport.size),
-        )
+        turn = (transport.rank - layout.num_tokens) % transport.size
+        turns = -(-self._room // transport.size)
         new = np.minimum(turn + transport.size * np.arange(turns + 1), self._room)
         positions = np.hstack([np.full((len(prompts), held), -1), prompts[:, None] + new])
         positions[document, row] = index - layout._boundaries[document]

@@ -51,12 +51,9 @@ def step(
         raise
 
     (batch, queries, heads, _), head_dim = q.shape, share.v.shape[3]
-    out = q.new_empty((batch, queries, heads, head_dim))
-    lse = (
-        q.new_empty((batch, heads, queries), dtype=accum_dtype(q.dtype))
-        if options.return_lse
-        else None
-    )
+    out, lse = q.new_empty((batch, queries, heads, head_dim)), None
+    if options.return_lse:
+        lse = q.new_empty((batch, heads, queries), dtype=accum_dtype(q.dtype))
     if batch:
         with torch.cuda.device_of(q):  # Triton launches on the current device.
             _run(q, share, scoring, backend, transport, Result(out, lse))

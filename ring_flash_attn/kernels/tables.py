@@ -64,11 +64,8 @@ class Tables:
         """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch."""
         table, busy, edges = self.tiling(spans, size)
         on_device = self.upload((spans, size, "table"), lambda: table)
-        return (
-            on_device,
-            self.upload((spans, size, "edges"), lambda: edges),
-            busy if skip_idle else len(table),
-        )
+        tiles = busy if skip_idle else len(table)
+        return on_device, self.upload((spans, size, "edges"), lambda: edges), tiles
 
     def global_indices(self, block: Block) -> tuple[Tensor, Tensor]:
         """Where the block's queries and keys lie in the pack, as int32."""

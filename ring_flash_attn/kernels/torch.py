@@ -65,11 +65,8 @@ def move(sums: tuple[Sum, ...]) -> None:
         rows, parts = target.shape[2], []
         for source, index in (term for term in terms if term.source.shape[2]):
             if index is None:
-                parts.append(
-                    F.pad(source, (0, 0, 0, 0, 0, missing))
-                    if (missing := rows - source.shape[2])
-                    else source
-                )
+                missing = rows - source.shape[2]
+                parts.append(F.pad(source, (0, 0, 0, 0, 0, missing)) if missing else source)
             for line in () if index is None else index:
                 absent = ((line < 0) | (line >= source.shape[2]))[:, None, None]
                 taken = source.index_select(2, line.clamp(0, source.shape[2] - 1))

@@ -53,35 +53,18 @@ def moba_attention(
     """
     arguments = Arguments()
     call = describe(
-        arguments,
-        q,
-        k,
-        v,
-        layout,
-        chunk_size,
-        top_k,
-        return_chunks,
-        group=group,
-        scale=scale,
-        deterministic=deterministic,
-        strategy=arguments.choice("strategy", strategy, STRATEGIES),
-        backend=backend,
-        check=check,
-    )
+        arguments, q, k, v, layout, chunk_size, top_k, return_chunks, group=group, scale=scale,
+        deterministic=deterministic, strategy=arguments.choice("strategy", strategy, STRATEGIES),
+        backend=backend, check=check,
+    )  # fmt: skip
     return run.apply(call)
 
 
 def describe(
-    arguments: Arguments,
-    q: Any,
-    k: Any,
-    v: Any,
-    layout: Any,
-    chunk_size: Any,
-    top_k: Any,
+    arguments: Arguments, q: Any, k: Any, v: Any, layout: Any, chunk_size: Any, top_k: Any,
     return_chunks: Any,
     **options: Any,
-) -> Call:
+) -> Call:  # fmt: skip
     """As for `attention`, nothing raises here: a complaint waits until all ranks can raise."""
 
     def count(name: str, value: Any, least: int, remedy: str) -> int:

@@ -13,6 +13,8 @@ from ..runtime.call import Call
 from ..runtime.eager import eager
 from .plan import MobaPlan, Settings
 
+_NAME = "moba_attention"
+
 
 @eager
 def apply(call: Call) -> Any:
@@ -31,18 +33,14 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse, *lists = ctx.saved_tensors
         call, dout = Call(q, k, v, *ctx.options), torch.zeros_like(out) if dout is None else dout
         readers = Readers(lists[0], lists[1], ctx.plan.slots) if lists else None
-        grads = run.backward(
-            call, out, lse, dout, None, ctx.plan, "moba_attention", readers=readers
-        )
-        return tuple(
-            grad if needed else None for grad, needed in zip(grads, call.needs_grad, strict=True)
-        )
+        grads = run.backward(call, out, lse, dout, None, ctx.plan, _NAME, readers=readers)
+        return tuple(x if kept else None for x, kept in zip(grads, call.needs_grad, strict=True))
 
 
 @run.on_its_device
 def _forward(call: Call, ctx: Any) -> tuple[Tensor, Tensor | None]:
     find, shown = partial(run.find_plan, kind=MobaPlan), None
-    plan: MobaPlan = run.agree(call, "moba_attention", find, transport_named(call.group))
+    plan: MobaPlan = run.agree(call, _NAME, find, transport_named(call.group))
     q, k = (x if x.dim() == 4 else x[None] for x in call[:2])
     plan.tables.use()
     chosen = plan.choose(q, k)
@@ -53,8 +51,6 @@ def _forward(call: Call, ctx: Any) -> tuple[Tensor, Tensor | None]:
 
     memory = plan.run(run.FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call, readers=readers)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        *call[:3], memory["out"], memory["lse"], *(readers[:2] if readers else ())
-    )
+    ctx.save_for_backward(*call[:3], memory["out"], memory["lse"], *(readers or ())[:2])
     ctx.options, ctx.plan = call[3:], plan
     return memory["out"], shown

@@ -176,9 +176,9 @@ def decode(code: torch.Tensor) -> Layout:
 
 def digest_of(layout: Layout | torch.Tensor) -> bytes:
     """Of a layout, or of its `_code`."""
-    return (
-        layout._digest if isinstance(layout, Layout) else layout.numpy()[:_DIGEST_WORDS].tobytes()
-    )
+    if isinstance(layout, Layout):
+        return layout._digest
+    return layout.numpy()[:_DIGEST_WORDS].tobytes()
 
 
 def check_length(x: torch.Tensor, name: str, dim: int, length: int, holder: str) -> None:

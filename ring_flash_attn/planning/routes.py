@@ -51,9 +51,7 @@ def choose(spec: Spec, cluster: Cluster) -> Route:
         routes = [Route("ulysses", steps, size, team) for size in sorted(sizes, reverse=True)]
         options.append(_best(routes, Survey(spec, team), cluster))
     if name != "ulysses":
-        options += _in_place(
-            Survey(spec), cluster, min((x.charge for x in options), default=np.inf)
-        )
+        options += _in_place(Survey(spec), cluster, options[0].charge if options else np.inf)
     if name == "auto":
         times = ", ".join(f"{x.route.strategy} {x.seconds * 1e3:.2f} ms" for x in sorted(options))
         log.debug('"auto" takes %s for %s; modelled: %s', min(options).route, layout, times)

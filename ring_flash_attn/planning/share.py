@@ -82,11 +82,8 @@ class Share(Traffic):
         if link.kind == "direct":
             return self._incoming[link.step].tokens()
         owner = (self.rank // self.team - link.step) % len(self.tokens)
-        return (
-            self.cut.indices(owner * self.team, self.team)
-            if self.hops[owner] >= link.step
-            else token[:0]
-        )
+        arrive = self.hops[owner] >= link.step
+        return self.cut.indices(owner * self.team, self.team) if arrive else token[:0]
 
     @cached_property
     def _team_runs(self) -> Ranges:

@@ -59,9 +59,7 @@ def _ledger(plan: Schedule, batch: int) -> _Ledger:
     held, moved = [], []
     for place, (op, allocate, free) in enumerate(plan.steps):
         for sign, names in ((1, allocate), (-1, free)):
-            held += [
-                (lines[x.rows], sign * x.row_bytes) for x in map(plan.buffers.__getitem__, names)
-            ]
+            held += [(lines[x.rows], sign * x.row_bytes) for x in (plan.buffers[n] for n in names)]
         for x in fields(op):
             size = batch * x.members * len(x.heads) * x.dim * x.dtype.itemsize
             moved.append((lines[x.rows], size, place))
@@ -74,9 +72,8 @@ class Simulator:
         tasks = (Pass(backward, accumulate=spec.accumulate) for backward in (False, True))
         self.passes = [schedule(route, spec.shape, task) for task in tasks]
         self._ledgers = [_ledger(plan, spec.shape.batch) for plan in self.passes]
-        self._counts = [
-            np.array([survey.count(x, route.stages) for x in y.rows]) for y in self._ledgers
-        ]
+        count = functools.partial(survey.count, stages=route.stages)
+        self._counts = [np.array([*map(count, ledger.rows)]) for ledger in self._ledgers]
 
     def memory(self) -> Array:
         """The backward's peak, in bytes beyond q, k, v, out and dout."""
@@ -130,10 +127,8 @@ class Simulator:
         heads = np.array([[shape.batch * len(op.heads)] for op in kernels.values()])
         area = np.array([survey.work(op.keys, stages) for op in kernels.values()])
         # A program owns a tile of queries in the forward, and of keys in the backward.
-        rows = np.array(
-            [survey.count(x.keys if backward else OWN, stages) for x in kernels.values()]
-        )
-        programs = np.maximum(rows / TILE, 1) * heads
+        rows = [survey.count(x.keys if backward else OWN, stages) for x in kernels.values()]
+        programs = np.maximum(np.array(rows) / TILE, 1) * heads
         tiles = area * heads / TILE**2 + (area > 0) * programs * _START
         # The longest program takes about twice the mean, and the last ones leave idle room.
         tiles *= np.maximum(2 * _PROGRAMS, programs + _PROGRAMS / 8) / programs

@@ -49,9 +49,8 @@ class Window(NamedTuple):
         """The keys that each non-empty range of queries sees. Each sees itself, so has no gap."""
         start = boundaries[np.searchsorted(boundaries, queries.first, "right") - 1]
         end = boundaries[np.searchsorted(boundaries, queries.stop)]
-        return Ranges(
-            self.first(queries.first, start), self.stop(queries.stop - 1, end), queries.tag
-        )
+        first, stop = self.first(queries.first, start), self.stop(queries.stop - 1, end)
+        return Ranges(first, stop, queries.tag)
 
     def pairs(self, queries: Any, length: Any) -> Any:
         """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""

@@ -97,19 +97,16 @@ class Survey(Traffic):
         teams = world // team
         # Where a rank has many runs, the ranks are much alike.
         few = min(_SAMPLE_RANKS, max(2, _SAMPLE_RUNS * teams // (1 + 2 * int(cut.runs.sum()))))
-        looked = (
-            np.arange(teams) if exact or teams <= few else np.arange(few) * (teams - 1) // (few - 1)
-        )
+        few = teams if exact else min(few, teams)
+        looked = np.arange(few) * (teams - 1) // max(few - 1, 1)
         super().__init__(spec, team, np.arange(world) if exact else looked * team)
         # For each rank of the group, the line of these tables that stands for it.
         self.line = np.searchsorted(self.ranks[:-1] + self.ranks[1:], 2 * np.arange(world))
         parts = [self._look(looked[at : at + 8], exact) for at in range(0, len(looked), 8)]
         # `area` is the pairs that the kernels compute, by distance, and `extent` the keys from
         # the first that a rank sees to the last.
-        found = (
-            np.concatenate(x).repeat(team if exact else 1, 0) for x in zip(*parts, strict=True)
-        )
-        self.received, self.area, self.extent = found
+        found = map(np.concatenate, zip(*parts, strict=True))
+        self.received, self.area, self.extent = (x.repeat(team if exact else 1, 0) for x in found)
         distance = np.arange(teams)
         self.sent = self.received[self.line[(self.ranks[:, None] + distance) % world], distance]
 
@@ -130,9 +127,8 @@ class Survey(Traffic):
 
     def work(self, keys: Rows, stages: int) -> Array:
         if keys.link is None:
-            return self.area[:, 0] * {"early": EARLY_SHARE, "late": 1 - EARLY_SHARE}.get(
-                keys.which, 1
-            )
+            shares = {"own": 1, "early": EARLY_SHARE, "late": 1 - EARLY_SHARE}
+            return self.area[:, 0] * shares[keys.which]
         if keys.link.kind == "ring":
             return self.area[:, keys.link.step]
         return self.area[:, keys.link.step + 1 :: stages].sum(1) if stages else self.area.sum(1)
@@ -159,9 +155,8 @@ class Survey(Traffic):
             weights = laps * measure(runs._replace(tag=line))
             table = np.bincount(cell, weights, len(looked) * teams).reshape(-1, teams)
             due = np.bincount(seen.tag, measure(seen), len(looked))
-            found.append(
-                np.rint(table * (due / np.maximum(table.sum(1), 1))[:, None]).astype(np.int64)
-            )
+            factor = due / np.maximum(table.sum(1), 1)
+            found.append(np.rint(table * factor[:, None]).astype(np.int64))
         return found[0], found[1], np.maximum(stop - first, 0)
 
 

@@ -145,27 +145,11 @@ class Arguments:
         return None, None
 
     def call(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        sharding: Sharding,
-        *,
-        group: Any,
-        causal: Any,
-        window: Any,
-        scale: Any,
-        dropout_p: Any,
-        alibi_slopes: Any,
-        deterministic: Any,
-        softcap: Any = 0.0,
-        sinks: Any = None,
-        seed: Any = None,
-        strategy: Any = "auto",
-        backend: Any = "auto",
-        check: Any = True,
-        keep_16_bits: bool = False,
-    ) -> Call:
+        self, q: Any, k: Any, v: Any, sharding: Sharding, *, group: Any, causal: Any, window: Any,
+        scale: Any, dropout_p: Any, alibi_slopes: Any, deterministic: Any, softcap: Any = 0.0,
+        sinks: Any = None, seed: Any = None, strategy: Any = "auto", backend: Any = "auto",
+        check: Any = True, keep_16_bits: bool = False,
+    ) -> Call:  # fmt: skip
         q, k, v = self.tensor("q", q), self.tensor("k", k), self.tensor("v", v)
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
             q, k, v = autocast(q, k, v)

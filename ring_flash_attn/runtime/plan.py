@@ -64,16 +64,13 @@ class Plan:
 
     def _bind(self, task: Pass, given: Memory) -> tuple[list[Instruction], list[str]]:
         """Compiles the kernels. This is the one place where "auto" steps down a back end."""
-        share, scoring = self.share, self.request.scoring
-        steps = schedule(
-            share.route, self.spec.shape, task._replace(accumulate=self.spec.accumulate)
-        )
+        share, scoring, spec = self.share, self.request.scoring, self.spec
+        steps = schedule(share.route, spec.shape, task._replace(accumulate=spec.accumulate))
         examples = {name: _readable(name, x) for name, x in given.items()}
 
         def bind(backend: str) -> list[Instruction]:
-            return Binder(share, self.kernels(backend), scoring, self.transport, examples).bind(
-                steps
-            )
+            kernels = self.kernels(backend)
+            return Binder(share, kernels, scoring, self.transport, examples).bind(steps)
 
         program = backends.bind_first(self.request.backends, self.tables.device, bind)
         return program, [name for name in given if examples[name] is not given[name]]
@@ -85,9 +82,8 @@ class Plan:
             slopes = slopes[..., None]
         else:
             slopes = slopes.T[:, self.tables.upload("documents", lambda: documents)]
-        return slopes.new_empty((shape.batch, shape.heads, len(documents)), dtype=self.accum).copy_(
-            slopes
-        )
+        each = slopes.new_empty((shape.batch, shape.heads, len(documents)), dtype=self.accum)
+        return each.copy_(slopes)
 
 
 def _readable(name: str, x: Tensor) -> Tensor:

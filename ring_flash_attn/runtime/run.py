@@ -65,15 +65,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
 
 @on_its_device
 def backward(
-    call: Call,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None,
-    plan: Plan | None = None,
-    of: str = "attention",
+    call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
+    plan: Plan | None = None, of: str = "attention",
     **more: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
     """The gradients of q, k, v and sinks. `call.seed_tensor` is what `forward` returned."""
 
     def find(call: Call, transport: Transport) -> Plan:

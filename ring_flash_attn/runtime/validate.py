@@ -58,10 +58,8 @@ def validate(call: Call, transport: Transport) -> Request:
     given = (None if x is None else "given" for x in (slopes, sinks))
     scoring = Scoring(scale, call.softcap, call.dropout_p, *given)  # type: ignore[arg-type]
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-    names, rates = (
-        backends.candidates(call.backend, q.device, shape, scoring, deterministic),
-        Rates.stated(),
-    )
+    names = backends.candidates(call.backend, q.device, shape, scoring, deterministic)
+    rates, window = Rates.stated(), Window.of(call.causal, call.window)
     fields: Fields = {
         **shard.fields,
         "batch size": q.shape[0] if q.dim() == 4 else None,
@@ -84,18 +82,14 @@ def validate(call: Call, transport: Transport) -> Request:
         RATES_VARIABLE: rates,
     }
     strategy = "allgather" if shard.gathered_heads else call.strategy
-    spec = Spec(
-        shard.layout, Window.of(call.causal, call.window), shape, strategy, shard.gathered_heads
-    )
+    spec = Spec(shard.layout, window, shape, strategy, shard.gathered_heads)
     return Request(spec, shard, scoring, deterministic, names, rates, fields)
 
 
 def shape_of(q: Tensor, v: Tensor, dropout_p: float = 0.0) -> Shape:
     (heads, head_dim), (kv_heads, v_head_dim) = q.shape[-2:], v.shape[-2:]
-    batch = q.shape[0] if q.dim() == 4 else 1
-    return Shape(
-        heads, kv_heads, head_dim, v_head_dim, batch, q.dtype, out_dtype(q.dtype, dropout_p)
-    )
+    batch, dtypes = q.shape[0] if q.dim() == 4 else 1, (q.dtype, out_dtype(q.dtype, dropout_p))
+    return Shape(heads, kv_heads, head_dim, v_head_dim, batch, *dtypes)
 
 
 def check_like(name: str, x: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
@@ -143,9 +137,7 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, names: Sequence[str] = "qkv") -
 
 
 def _check_slopes(slopes: Tensor, shape: Shape, documents: int, device: torch.device) -> None:
-    shapes = list(
-        dict.fromkeys((*rows, shape.heads) for rows in ((), (shape.batch,), (documents,)))
-    )
+    shapes = [(shape.heads,), *((n, shape.heads) for n in dict.fromkeys([shape.batch, documents]))]
     if slopes.shape not in shapes:
         raise ValueError(
             f"alibi_slopes has shape {tuple(slopes.shape)}; pass one of {shapes}: a slope for each "

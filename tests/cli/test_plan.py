@@ -29,11 +29,11 @@ def options(run):
     return options
 
 
-def test_one_long_document_gets_zigzag_on_the_ring(run):
+def test_one_long_document_gets_zigzag_and_trades_tokens_for_heads(run):
     text = run("64k --kv-heads 8")
-    assert 'Layout.zigzag with strategy="ring"' in text and "modelled, not measured" in text
+    assert 'Layout.zigzag with strategy="ulysses"' in text and "modelled, not measured" in text
     # Seven hops of 8,192 rows of 4 KiB: forward, backward, and at twice the size for gradients.
-    assert re.search(r"zigzag +ring \(auto\) +8,192 +1.00 +896.0 ", text)
+    assert re.search(r"zigzag +ring +8,192 +1.00 +896.0 ", text)
 
 
 def test_mixed_documents_on_slow_links_get_balanced_and_direct(run):

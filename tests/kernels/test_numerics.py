@@ -28,10 +28,12 @@ def test_error_does_not_grow_with_the_ranks(target, strategy):
     case = target.case.but(lengths=(1024,), dtype=dtype, strategy=strategy)
     exact = case.reference()
     alone = mean_errors(run(case, target.pool), exact)
+    # The vendor's kernels round each block's result. A second rounding is a factor of root 2.
+    allowed = 1.1 * (2**0.5 if case.backend == "vendor" else 1)
     for world in (2, 4, 8):
         errors = mean_errors(run(case.but(world=world), target.pool), exact)
         for name in exact:
-            assert errors[name] <= 1.1 * alone[name], (world, name)
+            assert errors[name] <= allowed * alone[name], (world, name)
 
 
 @pytest.mark.parametrize("scores", [(0.0, 200.0), (200.0, 0.0)])

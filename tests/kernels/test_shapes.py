@@ -13,7 +13,8 @@ from tests.support.cases import LAYOUTS, STRATEGIES, STRIDES, Case, assert_accur
 def test_lengths_need_not_divide_by_the_ranks(target, tokens, layout):
     if target.case.device == "cpu" and layout != "zigzag" and (tokens > 100 or target.interpreted):
         pytest.skip("is slow here, and no back end knows about layouts")
-    target.check(lengths=(tokens % 400 if target.interpreted else tokens,), world=4, layout=layout)
+    slow = target.case.device == "cpu" and target.case.backend != "torch"
+    target.check(lengths=(tokens % 400 if slow else tokens,), world=4, layout=layout)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -112,8 +113,8 @@ def many_short_sequences(group, case, count, as_batch):
 
 @pytest.mark.parametrize(("count", "heads", "as_batch"), [(65536, 1, False), (2048, 32, True)])
 def test_counts_may_pass_the_limits_of_a_grid(target, count, heads, as_batch):
-    if target.interpreted:
-        pytest.skip("is too slow in the interpreter")
+    if target.case.device == "cpu" and target.case.backend != "torch":
+        pytest.skip("is too slow in the interpreter, and on stand-ins")
     case = target.case.but(heads=heads, kv_heads=heads)
     target.pool.run(1, many_short_sequences, case, count, as_batch)
 

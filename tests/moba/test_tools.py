@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import moba as benchmark
-from ring_flash_attn.moba import choice
+from ring_flash_attn.moba.plan import MobaPlan
 from tests.cli.test_check import SMALL, command, passing, refusal, this_process_stays_on_the_cpu  # noqa: F401
 
 
 @pytest.fixture
 def wrong_choice():
     """Every query chooses its worst chunks."""
-    choose = choice.choose
-    with mock.patch.object(choice, "choose", lambda q, *rest: choose(-q, *rest)):
+    choose = MobaPlan.choose
+    with mock.patch.object(MobaPlan, "choose", lambda plan, q, k: choose(plan, -q, k)):
         yield
 
 

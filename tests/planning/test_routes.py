@@ -75,10 +75,10 @@ def test_a_ring_across_many_machines_is_held_back_by_nccls_channels():
 
 
 def test_stated_speeds_change_the_choice(monkeypatch):
-    spec = Spec(Layout.balanced([0, 30768, 47072, *range(49152, 65537, 2048)], 8), CAUSAL, LLAMA)
-    monkeypatch.setenv(RATES_VARIABLE, "tflops=300, link=10")
-    assert Rates.stated() == Rates(tflops=300, link=10)
-    slow, fast = (choose(spec, Cluster(ONE_HOST, rates)) for rates in (Rates.stated(), Rates()))
+    spec = Spec(Layout.balanced([0, 16384, 28672, *range(32768, 65537, 2048)], 8), CAUSAL, LLAMA)
+    monkeypatch.setenv(RATES_VARIABLE, "tflops=300, link=900")
+    assert Rates.stated() == Rates(tflops=300, link=900)
+    slow, fast = (choose(spec, Cluster(ONE_HOST, rates)) for rates in (Rates(), Rates.stated()))
     assert (slow.strategy, fast.strategy) == ("direct", "ulysses")
 
 

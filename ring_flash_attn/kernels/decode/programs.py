@@ -44,33 +44,15 @@ class Target(NamedTuple):
     do_not_specialize=["batches", "queries", "capacity"], do_not_specialize_on_alignment=["sinks"]
 )
 def attend_kernel(
-    q_view,
-    k_view,
-    v_view,
-    spans,
-    pages,
-    f,
-    sinks,
-    result,
-    batches,
-    queries,
-    capacity,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    V_HEAD_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    TILES: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    q_view, k_view, v_view, spans, pages, f, sinks, result, batches, queries, capacity,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     EARLY: tl.constexpr,
-):
+):  # fmt: skip
     # Programs that read the same rows of the cache are neighbours.
     split, splits = tl.program_id(1), tl.num_programs(1)
-    batch_head, members = (
-        tl.program_id(0) // TILES,
-        tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS),
-    )
+    batch_head = tl.program_id(0) // TILES
+    members = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     batch, kv_head = (batch_head // KV_HEADS).to(tl.int64), batch_head % KV_HEADS
     query, head = members // GROUP, kv_head * GROUP + members % GROUP
     _take_turn(EARLY)
@@ -114,16 +96,9 @@ def attend_kernel(
 
 @triton.jit(do_not_specialize=["count", "rows"], do_not_specialize_on_alignment=["sinks"])
 def combine_kernel(
-    parts,
-    sinks,
-    result,
-    count,
-    rows,
-    HEAD_DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    ONE_STEP: tl.constexpr,
-    EARLY: tl.constexpr,
-):
+    parts, sinks, result, count, rows,
+    HEAD_DIM: tl.constexpr, PARTS: tl.constexpr, ONE_STEP: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     """A program owns one query of one head. A part counts as a key whose score is its lse.
 
     Only latency matters here. So all of a step's loads start at once, and threads never meet.
@@ -136,11 +111,8 @@ def combine_kernel(
         count = tl.full([], PARTS, tl.int32)
     _take_turn(EARLY)
 
-    row_max, row_sum, acc = (
-        tl.full([], NO_MAX, tl.float32),
-        tl.full([], 0, tl.float32),
-        zeros(1, HEAD_DIM),
-    )
+    row_max, row_sum = tl.full([], NO_MAX, tl.float32), tl.full([], 0, tl.float32)
+    acc = zeros(1, HEAD_DIM)
     for at in range(0, count, PARTS):
         outs, lses, new_max = (), (), row_max
         for n in tl.static_range(PARTS):

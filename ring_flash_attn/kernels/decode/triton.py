@@ -95,17 +95,10 @@ def combine(parts: Tensor, head_dim: int, sinks: Tensor | None, result: Result) 
     count, batch, queries, heads, _ = parts.shape
     few = count <= 8  # Each small count is worth a kernel of its own.
     combine_kernel[batch, queries, heads](
-        parts,
-        sinks,
-        _target(result),
-        count,
-        batch * queries * heads,
-        HEAD_DIM=head_dim,
-        PARTS=count if few else 16,
-        ONE_STEP=few,
-        num_warps=1 if few else 4,
+        parts, sinks, _target(result), count, batch * queries * heads, HEAD_DIM=head_dim,
+        PARTS=count if few else 16, ONE_STEP=few, num_warps=1 if few else 4,
         **_options(parts.device),
-    )
+    )  # fmt: skip
 
 
 def launches_early(device: torch.device) -> bool:

@@ -53,10 +53,8 @@ from .walk import Walk, advance, plan_walk
 
 
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
-    (batch, query_count, heads, head_dim), (_, key_count, kv_heads, v_head_dim) = (
-        x.q.shape,
-        x.v.shape,
-    )
+    batch, query_count, heads, head_dim = x.q.shape
+    _, key_count, kv_heads, v_head_dim = x.v.shape
     width, v_width, keys, queries = max(padded(head_dim), 64), padded(v_head_dim), 128, 64
     if max(width, v_width) > 128:
         width, v_width, keys, queries = max(width, 128), max(v_width, 128), 64, 32
@@ -139,31 +137,10 @@ class Results(NamedTuple):
 
 @gluon.jit
 def _backward_kernel(
-    q_desc,
-    dout_desc,
-    k_desc,
-    v_desc,
-    dq_desc,
-    dk,
-    dv,
-    lse,
-    delta,
-    scale,
-    scale_log2,
-    inner,
-    table,
-    edges,
-    tiles,
-    query_count,
-    key_count,
-    heads,
-    group,
-    owners,
-    side_by_side,
-    wave,
-    HEAD_DIM: gl.constexpr,
-    V_HEAD_DIM: gl.constexpr,
-):
+    q_desc, dout_desc, k_desc, v_desc, dq_desc, dk, dv, lse, delta, scale, scale_log2, inner, table,
+    edges, tiles, query_count, key_count, heads, group, owners, side_by_side, wave,
+    HEAD_DIM: gl.constexpr, V_HEAD_DIM: gl.constexpr,
+):  # fmt: skip
     QUERIES: gl.constexpr = q_desc.block_shape[2]
     tile, batch_head = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
@@ -230,14 +207,9 @@ def _load(key, kv_head, walk, shared, descs, statistics):
 
 @gluon.jit
 def _compute(
-    work,
-    walk,
-    shared,
-    results,
-    HALF: gl.constexpr,
-    HEAD_DIM: gl.constexpr,
-    V_HEAD_DIM: gl.constexpr,
-):
+    work, walk, shared, results,
+    HALF: gl.constexpr, HEAD_DIM: gl.constexpr, V_HEAD_DIM: gl.constexpr,
+):  # fmt: skip
     QUERIES: gl.constexpr = shared.lse.shape[1]
     DTYPE: gl.constexpr = shared.k.dtype
     PER_QUERY: gl.constexpr = gl.SliceLayout(0, accumulator(QUERIES))

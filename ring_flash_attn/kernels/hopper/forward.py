@@ -117,28 +117,10 @@ class Results(NamedTuple):
 
 @gluon.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
-    q_desc,
-    k_desc,
-    v_desc,
-    old_desc,
-    out,
-    lse,
-    sinks,
-    scale_log2,
-    inner,
-    table,
-    edges,
-    tiles,
-    query_count,
-    heads,
-    group,
-    batch_heads,
-    bundle,
-    side_by_side,
-    V_HEAD_DIM: gl.constexpr,
-    CARRY: gl.constexpr,
-    FREEZE: gl.constexpr,
-):
+    q_desc, k_desc, v_desc, old_desc, out, lse, sinks, scale_log2, inner, table, edges, tiles,
+    query_count, heads, group, batch_heads, bundle, side_by_side,
+    V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, FREEZE: gl.constexpr,
+):  # fmt: skip
     tile, number = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     steps = gl.maximum(gl.cdiv(tile.stop - tile.start, k_desc.block_shape[2]), 1)
     work = QueryTile(
@@ -220,16 +202,9 @@ def _load(work, todo, pipes, descs):
 
 @gluon.jit
 def _compute(
-    work,
-    todo,
-    pipes,
-    turn,
-    results,
-    HALF: gl.constexpr,
-    V_HEAD_DIM: gl.constexpr,
-    CARRY: gl.constexpr,
-    KIND: gl.constexpr,
-):
+    work, todo, pipes, turn, results,
+    HALF: gl.constexpr, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr,
+):  # fmt: skip
     PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(pipes.k.slots.shape[1]))
     rows = work.tile.row + HALF * ROWS + gl.arange(0, ROWS, PER_ROW)
     first, stop = load_spans(work.edges, rows)

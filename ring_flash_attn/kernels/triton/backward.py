@@ -53,17 +53,9 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
 
 @triton.jit
 def _delta_kernel(
-    out_view,
-    dout_view,
-    dlse,
-    result,
-    dq,
-    tiles,
-    queries,
-    heads,
-    DIM: tl.constexpr,
-    V_DIM: tl.constexpr,
-):
+    out_view, dout_view, dlse, result, dq, tiles, queries, heads,
+    DIM: tl.constexpr, V_DIM: tl.constexpr,
+):  # fmt: skip
     head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
     batch, rows = rest // tiles, rest % tiles * _DELTA_ROWS + tl.arange(0, _DELTA_ROWS)
     out = load_tile(out_view, batch, head, rows, queries, V_DIM).to(tl.float32)
@@ -86,26 +78,10 @@ def _row_statistics(lse_ptr, delta_ptr, at):
 
 @triton.jit
 def _dq_kernel(
-    q_view,
-    k_view,
-    v_view,
-    dout_view,
-    lse_ptr,
-    delta_ptr,
-    f,
-    dq_ptr,
-    table,
-    edges,
-    tiles,
-    query_count,
-    key_count,
-    heads,
-    group,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    V_HEAD_DIM: tl.constexpr,
-):
+    q_view, k_view, v_view, dout_view, lse_ptr, delta_ptr, f, dq_ptr, table, edges, tiles,
+    query_count, key_count, heads, group,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
+):  # fmt: skip
     tile, batch_head = find_work(table, tiles, tl.num_programs(0) // tiles, group)
     batch, head = batch_head // heads, batch_head % heads
     rows = tile.row + tl.arange(0, ROWS)
@@ -133,28 +109,10 @@ def _dq_kernel(
 
 @triton.jit
 def _dkdv_kernel(
-    q_view,
-    k_view,
-    v_view,
-    dout_view,
-    lse_ptr,
-    delta_ptr,
-    f,
-    dk_ptr,
-    dv_ptr,
-    table,
-    edges,
-    tiles,
-    query_count,
-    key_count,
-    heads,
-    group,
-    owners,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    V_HEAD_DIM: tl.constexpr,
-):
+    q_view, k_view, v_view, dout_view, lse_ptr, delta_ptr, f, dk_ptr, dv_ptr, table, edges, tiles,
+    query_count, key_count, heads, group, owners,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
+):  # fmt: skip
     """Works on transposed tiles: its rows are keys, and its columns queries.
 
     A result that is None is compiled out, with the products that only it needs.

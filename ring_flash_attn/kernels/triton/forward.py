@@ -18,41 +18,18 @@ def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: 
     config, options = configure("forward", x.q, x.v, tables.device)
     table, edges, tiles = tables.work(block.spans, config.rows, skip_idle=carry)
     tensors = *map(view, (x.q, x.k, x.v)), x.out, x.lse, None if carry else scoring.sinks
-    work = (
-        features(scoring, block, tables),
-        table,
-        edges,
-        tiles,
-        queries,
-        keys,
-        heads,
-        heads // kv_heads,
-    )
+    sizes = tiles, queries, keys, heads, heads // kv_heads
+    work = features(scoring, block, tables), table, edges, *sizes
     return bind(_forward_kernel, tiles * batch * heads, *tensors, *work, CARRY=carry, **options)
 
 
 @triton.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
-    q_view,
-    k_view,
-    v_view,
-    out_ptr,
-    lse_ptr,
-    sinks,
-    f,
-    table,
-    edges,
-    tiles,
-    query_count,
-    key_count,
-    heads,
-    group,
-    CARRY: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    q_view, k_view, v_view, out_ptr, lse_ptr, sinks, f, table, edges, tiles, query_count, key_count,
+    heads, group,
+    CARRY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr,
     V_HEAD_DIM: tl.constexpr,
-):
+):  # fmt: skip
     tile, batch_head = find_work(table, tiles, tl.num_programs(0) // tiles, group)
     batch, head = batch_head // heads, batch_head % heads
     rows = tile.row + tl.arange(0, ROWS)

@@ -40,31 +40,11 @@ def backward(saved: Operands, task: Task) -> None:
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["queries"])
 def _dq_kernel(
-    q_view,
-    k_view,
-    v_view,
-    dout_view,
-    listed_lse,
-    listed_delta,
-    scale,
-    lse_ptr,
-    delta_ptr,
-    dq_ptr,
-    lines,
-    counts,
-    queries,
-    table,
-    capacity,
-    entries,
-    batches,
-    tokens,
-    heads,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    q_view, k_view, v_view, dout_view, listed_lse, listed_delta, scale, lse_ptr, delta_ptr, dq_ptr,
+    lines, counts, queries, table, capacity, entries, batches, tokens, heads,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr,
     V_HEAD_DIM: tl.constexpr,
-):
+):  # fmt: skip
     lines += table.to(tl.int64) * capacity * 5
     for number in tl.range(
         tl.program_id(0), tl.load(counts + table), tl.num_programs(0), disable_licm=True
@@ -95,30 +75,11 @@ def _dq_kernel(
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["queries"])
 def _dkdv_kernel(
-    q_view,
-    k_view,
-    v_view,
-    dout_view,
-    listed_lse,
-    listed_delta,
-    scale,
-    dk_ptr,
-    dv_ptr,
-    lines,
-    counts,
-    queries,
-    key_tiles,
-    key_count,
-    entries,
-    batches,
-    tokens,
-    heads,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    q_view, k_view, v_view, dout_view, listed_lse, listed_delta, scale, dk_ptr, dv_ptr, lines,
+    counts, queries, key_tiles, key_count, entries, batches, tokens, heads,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr,
     V_HEAD_DIM: tl.constexpr,
-):
+):  # fmt: skip
     """Works on transposed tiles. Neighbouring programs share a stretch's queries in L2."""
     for number in tl.range(
         tl.program_id(0), tl.load(counts) * key_tiles, tl.num_programs(0), disable_licm=True

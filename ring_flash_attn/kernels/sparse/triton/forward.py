@@ -26,27 +26,11 @@ def forward(x: Operands, task: Task) -> None:
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["queries"])
 def _forward_kernel(
-    q_view,
-    k_view,
-    v_view,
-    out_ptr,
-    lse_ptr,
-    scale,
-    lines,
-    counts,
-    queries,
-    table,
-    capacity,
-    entries,
-    batches,
-    tokens,
-    heads,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    q_view, k_view, v_view, out_ptr, lse_ptr, scale, lines, counts, queries, table, capacity,
+    entries, batches, tokens, heads,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr,
     V_HEAD_DIM: tl.constexpr,
-):
+):  # fmt: skip
     lines += table.to(tl.int64) * capacity * 5
     for number in tl.range(
         tl.program_id(0), tl.load(counts + table), tl.num_programs(0), disable_licm=True

@@ -34,22 +34,10 @@ def select(q: Tensor, means: Tensor, candidates: Spans, slots: int, tables: Tabl
     table, edges, tiles = tables.work(candidates, config.rows, skip_idle=False)
     digits, base = _digits(means, q.dtype)
     _select_kernel[(tiles * batch * heads,)](
-        view(q),
-        view(digits.flatten(2, 3)),
-        chosen,
-        table,
-        edges,
-        tiles,
-        tokens,
-        heads,
-        heads // kv_heads,
-        chunks,
-        slots,
-        DIGITS=digits.shape[3],
-        BASE=base,
-        KEPT=8 if slots <= 8 else _MOST_AT_ONCE,
-        **options,
-    )
+        view(q), view(digits.flatten(2, 3)), chosen, table, edges, tiles, tokens, heads,
+        heads // kv_heads, chunks, slots, DIGITS=digits.shape[3], BASE=base,
+        KEPT=8 if slots <= 8 else _MOST_AT_ONCE, **options,
+    )  # fmt: skip
     return chosen
 
 
@@ -84,25 +72,10 @@ def _sum_kernel(
 
 @triton.jit(do_not_specialize=["tiles", "tokens", "heads", "group", "chunks", "slots"])
 def _select_kernel(
-    q_view,
-    means_view,
-    chosen,
-    table,
-    edges,
-    tiles,
-    tokens,
-    heads,
-    group,
-    chunks,
-    slots,
-    DIGITS: tl.constexpr,
-    BASE: tl.constexpr,
-    KEPT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    V_HEAD_DIM: tl.constexpr,
-):
+    q_view, means_view, chosen, table, edges, tiles, tokens, heads, group, chunks, slots,
+    DIGITS: tl.constexpr, BASE: tl.constexpr, KEPT: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
+):  # fmt: skip
     batch_heads = tl.num_programs(0) // tiles
     tile, batch_head = find_work(table, tiles, batch_heads, group)
     batch, head = batch_head // heads, batch_head % heads

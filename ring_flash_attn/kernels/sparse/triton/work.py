@@ -54,19 +54,10 @@ def cut(task: Task, length: int, by_slot: bool) -> Work:
     capacity = batch_heads * (entries // tables // length + len(pieces))
     lines, counts = readers.starts.new_empty(tables, capacity, 5), readers.starts.new_zeros(tables)
     _cut_kernel[(tables * triton.cdiv(batch_heads * len(pieces), _LISTS_AT_ONCE),)](
-        readers.starts,
-        task.tables.upload(pieces, lambda: pieces.table),
-        lines,
-        counts,
-        batch_heads,
-        len(pieces),
-        readers.starts.shape[2],
-        readers.slots,
-        tables,
-        capacity,
-        length,
+        readers.starts, task.tables.upload(pieces, lambda: pieces.table), lines, counts,
+        batch_heads, len(pieces), readers.starts.shape[2], readers.slots, tables, capacity, length,
         _LISTS_AT_ONCE,
-    )
+    )  # fmt: skip
     return Work(lines, counts, readers.queries)
 
 
@@ -81,19 +72,9 @@ def grid(work: Work, programs_per_stretch: int = 1) -> tuple[int]:
     do_not_specialize_on_alignment=["starts"],
 )
 def _cut_kernel(
-    starts,
-    piece_table,
-    lines,
-    counts,
-    batch_heads,
-    pieces,
-    width,
-    slots,
-    tables,
-    capacity,
-    length,
+    starts, piece_table, lines, counts, batch_heads, pieces, width, slots, tables, capacity, length,
     LISTS: tl.constexpr,
-):
+):  # fmt: skip
     table = tl.program_id(0) % tables
     lists = tl.program_id(0) // tables * LISTS + tl.arange(0, LISTS)
     batch_head, piece = lists // pieces, piece_table + lists % pieces * 3
