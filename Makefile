@@ -7,14 +7,17 @@ READY := $(if $(HAS_TORCH),,.venv/ready)
 WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
 NEWEST_TRITON := 3.9.0
 
-.PHONY: demo test lint newest-triton
+.PHONY: demo test sweeps lint newest-triton
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
 		-m ring_flash_attn check
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) -m "not sweep" $(ARGS)
+
+sweeps: $(READY)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS:loadfile=load) -m sweep $(ARGS)
 
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
 newest-triton: $(READY) build/triton-$(NEWEST_TRITON)/ready

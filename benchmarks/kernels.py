@@ -9,6 +9,6 @@ call allocates. "ours" is the fastest of our own kernels, and never the `vendor`
 
 # Importing this file does nothing: transformers imports whatever is called `kernels`.
 if __name__ == "__main__":
-    from kernels_race import main
+    from common.kernels_race import main
 
     main(__doc__)

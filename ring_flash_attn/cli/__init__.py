@@ -15,15 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="python -m ring_flash_attn")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if name in argv[:1]:
-            module = importlib.import_module(f".{name}", __package__)
-            module.add_arguments(command)
-            command.set_defaults(run=module.main)
-
-    args = parser.parse_args(argv)
     try:
+        for name, summary in _COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if name in argv[:1]:
+                module = importlib.import_module(f".{name}", __package__)
+                module.add_arguments(command)
+                command.set_defaults(run=module.main)
+        args = parser.parse_args(argv)
         return args.run(args)
     except ValueError as error:  # Bad input: the message says it all.
         print(f"error: {error}", file=sys.stderr)

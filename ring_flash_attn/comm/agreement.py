@@ -7,6 +7,7 @@ for the GPU, and it is the only thing a refused call sends, so the group stays u
 import contextlib
 import hashlib
 import json
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,13 +19,17 @@ from .transport import Transport
 T = TypeVar("T")
 Fields = dict[str, object]
 
+# By group, so that a channel closes with its group, however long plans keep the transport.
+_channels: "weakref.WeakKeyDictionary[Any, _Channel]" = weakref.WeakKeyDictionary()
+
 
 def agreed(transport: Transport, check: bool, validate: Callable[[], tuple[T, Fields]]) -> T:
     """Run `validate` on every rank. All raise if it fails on any, or if their fields differ."""
     if not (check and transport.peers):
         return validate()[0]
 
-    channel = transport.channel = transport.channel or _Channel(transport)
+    if (channel := _channels.get(transport.group)) is None:
+        channel = _channels[transport.group] = _Channel(transport)
     try:
         result, fields = validate()
     except Exception as error:

@@ -46,7 +46,7 @@ class Transport:
         self.rank, self.size = 0 if group is None else dist.get_rank(group), len(self.members)
         self.peers = self.size > 1 and dist.get_backend(group) != "fake"  # Is anyone else there?
         self.hosts: tuple[int, ...] = ()  # Once connected: each rank's machine, numbered from 0.
-        self.channel: Any = None  # The agreement's.
+        self._connected: set[str] = set()  # A group may have a back end for each type of device.
         self.name = f"<transport {next(_numbers)}>"
         _by_name[self.name] = self
 
@@ -69,7 +69,7 @@ class Transport:
 
     def connect(self, device: torch.device) -> None:
         """Collective the first time. NCCL's first call must include all ranks; a send may not."""
-        if self.hosts:
+        if device.type in self._connected:
             return
         names = [0] * self.size
         if self.peers:
@@ -78,7 +78,8 @@ class Transport:
             self.all_gather(everyones := mine.new_empty(self.size), mine)
             names = everyones.tolist()
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        self.hosts = tuple(numbers[name] for name in names)
+        self.hosts = self.hosts or tuple(numbers[name] for name in names)
+        self._connected.add(device.type)
 
     def allocate(self, like: Tensor, size: int) -> Tensor:
         """Bytes for transfers, which the caller frees only after it has waited for those.
@@ -105,7 +106,8 @@ class Transport:
             return []
         group, device = self.group, transfers[0].source.device
         sends = [op for tag, x in enumerate(transfers) for op in self._sends(x, tag)]
-        collectives = [x for x in transfers if x.kind != "send"]
+        # A fake group makes what arrives from what is sent, and refuses to make it from nothing.
+        collectives = [x for x in transfers if x.kind != "send" and (self.peers or len(x.source))]
         # As one kernel. NCCL would start a second only once ours had left it room.
         if joined := len(collectives) > 1 and group._get_backend(device).supports_coalescing:
             group._start_coalescing(device)
@@ -198,7 +200,7 @@ def transport_named(name: str) -> Transport:
     if name:  # PyTorch's functional collectives resolve their groups the same way.
         group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     if (found := _by_group.get(group)) is None:
-        found = _by_group[group] = Transport(group)
+        found = _by_group.setdefault(group, Transport(group))  # Another thread may be first.
     return found
 
 

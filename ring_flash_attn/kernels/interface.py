@@ -4,12 +4,12 @@ Tensors are `[batch, tokens, heads, head_dim]`, but `lse` and `delta` `[batch, h
 Those two and all outputs are contiguous, and other inputs are `readable`.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from ..planning.spans import Block
 from ..planning.spec import Shape
@@ -47,7 +47,7 @@ class Scoring(NamedTuple):
 
 class Term(NamedTuple):
     source: Any  # [members, batch, rows, heads, dim]. Members that the target lacks are summed.
-    through: Tensor | None = None  # [depth, the target's rows]: the rows to add up, or -1.
+    through: Any = None  # [depth, the target's rows]: the rows to add up, or -1.
 
 
 class Sum(NamedTuple):
@@ -101,7 +101,13 @@ class Kernels:
 
     def move(self, sums: Sequence[Sum]) -> Launch | None:
         some = tuple(x for x in sums if math.prod(x.target.shape) and not _changes_nothing(x))
-        return self.backend.move(some) if some else None
+        return _move(self.backend.move, self.tables.device, some) if some else None
+
+
+@functools.lru_cache(512)
+def _move(bind: Callable[..., Launch], device: torch.device, sums: tuple[Sum, ...]) -> Launch:
+    """A move holds nothing of a pack but its sizes, which often come again."""
+    return bind(sums)
 
 
 def for_one_member(x: Ref) -> Ref:

@@ -16,7 +16,7 @@ Launch = Callable[[Memory], object]
 P = ParamSpec("P")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Ref:
     """Stands for a view of a buffer. Strides and `offset` are in elements."""
 

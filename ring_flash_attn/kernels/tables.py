@@ -82,5 +82,5 @@ class Tables:
             )
         # A copy from pageable memory would wait for the stream.
         self._copies.append(host.pin_memory().to(self.device, non_blocking=True))
-        self._copied.record()
+        self._copied.record(torch.cuda.current_stream(self.device))
         return self._copies[-1]

@@ -1,5 +1,6 @@
 """The `torch` back end: tiled PyTorch, with every feature, on any device, in linear memory."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..planning.spans import Block
 from ..planning.spec import Shape, accum_dtype
 from . import dropout
-from .interface import Operands, Scoring, Sum
+from .interface import Operands, Scoring, Sum, Term
 from .launch import on_tensors
 from .merge import merge_rows
 from .tables import Tables
@@ -62,17 +63,21 @@ def delta(x: Operands) -> None:
 @on_tensors
 def move(sums: tuple[Sum, ...]) -> None:
     for target, terms, scale in sums:
-        rows, parts = target.shape[2], []
-        for source, index in (term for term in terms if term.source.shape[2]):
-            if index is None:
-                missing = rows - source.shape[2]
-                parts.append(F.pad(source, (0, 0, 0, 0, 0, missing)) if missing else source)
-            for line in () if index is None else index:
-                absent = ((line < 0) | (line >= source.shape[2]))[:, None, None]
-                taken = source.index_select(2, line.clamp(0, source.shape[2] - 1))
-                parts.append(taken.masked_fill_(absent, 0))
-        total = sum(parts[1:], parts[0]) if parts else target.new_zeros(())
+        parts = (part for term in terms for part in _parts(term, target.shape[2]))
+        total = functools.reduce(torch.add, parts, next(parts, target.new_zeros(())))
         target.copy_(total if scale == 1 else total * scale)
+
+
+def _parts(term: Term, rows: int) -> Iterator[Tensor]:
+    """One at a time, since a term may have a part for each rank."""
+    source, index = term
+    if not (held := source.shape[2]):
+        return
+    if index is None:
+        yield source if held == rows else F.pad(source, (0, 0, 0, 0, 0, rows - held))
+    for line in () if index is None else index:
+        absent = ((line < 0) | (line >= held))[:, None, None]
+        yield source.index_select(2, line.clamp(0, held - 1)).masked_fill_(absent, 0)
 
 
 @on_tensors

@@ -73,14 +73,10 @@ def describe(
         arguments.complain(name, value, remedy)
         return least
 
+    chunks = "pass a whole number of chunks for each query to read, its own included, or 0 for all"
     settings = Settings(
         count("chunk_size", chunk_size, 1, "pass a whole number of tokens, 1 or more, such as 512"),
-        count(
-            "top_k",
-            top_k,
-            0,
-            "pass a whole number of chunks for each query to read, its own included, or 0 for all",
-        ),
+        count("top_k", top_k, 0, chunks),
         arguments.flag("return_chunks", return_chunks),
     )
     sharding = Sharding("layout", arguments.layout(layout), numbers=settings)

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -16,20 +16,14 @@ class Cache(Generic[T]):
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._lock = threading.RLock()  # Autograd runs the backward on threads of its own.
 
-    def get(self, key: Hashable, build: Callable[[], T], weight: int) -> T:
+    def get(self, key: Hashable, build: Callable[[], T], weight: int = 0) -> T:
         with self._lock:
-            value = self._entries[key][0] if key in self._entries else build()
-            self.keep(key, weight, value)
-            return value
-
-    def keep(self, key: Hashable, weight: int, value: Any = None) -> None:
-        """With no value, it just keeps the key alive."""
-        with self._lock:
-            if key in self._entries:
-                return self._entries.move_to_end(key)
-            self._entries[key] = value, weight
-            while len(self._entries) > 2 and self._overfull():
-                self._entries.popitem(last=False)
+            if key not in self._entries:
+                self._entries[key] = build(), weight
+                while len(self._entries) > 2 and self._overfull():
+                    self._entries.popitem(last=False)
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
 
     def _overfull(self) -> bool:
         weight = sum(weight for _, weight in self._entries.values())

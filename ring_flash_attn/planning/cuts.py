@@ -45,8 +45,9 @@ class Cut:
             at = at.repeat(laps) + world * ranges(np.zeros_like(laps), laps)
             tag, band = tag.repeat(laps), band.repeat(laps)
         start, width = self.edges[band], self.width[band]
-        first, stop = np.maximum(at, 0), np.minimum(at + team, self.runs[band])
-        return Ranges(start + first * width, start + stop * width, tag)
+        ends = np.maximum(at, 0), np.minimum(at + team, self.runs[band])
+        first, stop = (start + x.astype(np.int32) * width for x in ends)
+        return Ranges(first, stop, tag)
 
     def within(self, some: Ranges) -> Ranges:
         """The runs inside these non-empty ranges, tagged with their owners."""

@@ -1,18 +1,25 @@
 """Makes a strategy's free choices, and that of "auto", by simulating them.
 
-It uses only what all ranks know alike, so all choose alike.
+It uses only what all ranks know alike, so all choose alike. Training brings a new pack each step,
+and simulating takes milliseconds. So packs that are much alike share one choice, which is made for
+a pack that is typical of them, and never depends on which of them came first.
 """
 
+import functools
 import logging
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cluster import Cluster
+from .balance import balanced
+from .cluster import Cluster, Rates
 from .fields import Link
+from .layout import Layout
+from .limits import MAX_TOKENS
 from .simulate import Simulator, link_cost
+from .spans import Window
 from .spec import Route, Spec, accum_dtype
 from .traffic import Survey, hops
 
@@ -24,6 +31,7 @@ _ROOM, _ROOM_IN_INPUTS = 1.25 * 2**30, 8
 # the host's time, which the rest of a model needs too.
 _FOR_MEMORY, _FOR_HOST = 0.04, 0.25
 _HOPELESS = 1.1  # More stages will not catch up with a rival that is so much faster.
+_EVERYWHERE = "zigzag", "striped", "contiguous per document"  # Each document is on all ranks.
 
 
 class _Option(NamedTuple):
@@ -33,29 +41,76 @@ class _Option(NamedTuple):
     route: Route
 
 
+class _Kind(NamedTuple):
+    """A layout in round figures."""
+
+    cut: str
+    world: int
+    tokens: int
+    longest: int
+    others: int  # The length of the document that a token outside the longest is in, on average.
+
+    @classmethod
+    def of(cls, layout: Layout) -> "_Kind":
+        lengths, total = np.diff(layout._boundaries), layout.num_tokens
+        tokens, longest = min(_rounded(total, 4), MAX_TOKENS), int(lengths.max())
+        others = (int(lengths @ lengths) - longest**2) // max(total - longest, 1)
+        longest = 8 * tokens // _rounded(8 * total // longest, 3) if total else 0
+        others = _rounded(others, 2) if longest < tokens else tokens
+        return cls(layout._kind, layout.world_size, tokens, longest, others)
+
+    def typical(self, window: Window) -> Layout:
+        boundaries = np.r_[0, self.longest : self.tokens : max(self.others, 1), self.tokens]
+        given = balanced(boundaries, self.world, window) if self.cut == "balanced" else None
+        return Layout(self.cut, boundaries, self.world, given)
+
+
+def _rounded(n: int, bits: int) -> int:
+    unit = 1 << max(n.bit_length() - bits, 0)
+    return (n + unit // 2) // unit * unit
+
+
 def choose(spec: Spec, cluster: Cluster) -> Route:
     layout, shape, name, world = spec.layout, spec.shape, spec.strategy, spec.layout.world_size
-    group, team = shape.heads // shape.kv_heads, cluster.team(shape.kv_heads)
     if name == "allgather" and (world > 1 or spec.gathered_heads):
         # By default, about as many bytes at a time as a rank's own K/V.
-        return Route(name, heads=group * (spec.gathered_heads or max(1, shape.kv_heads // world)))
-    if world == 1 or name == "ring" or (name == "ulysses" and team == 1):
+        kv_heads = spec.gathered_heads or max(1, shape.kv_heads // world)
+        return Route(name, heads=shape.heads // shape.kv_heads * kv_heads)
+    if world == 1 or name == "ring" or (name == "ulysses" and cluster.team(shape.kv_heads) == 1):
         return _ring(spec)
 
-    options = []
-    if name != "direct" and team > 1:
-        steps, heads = int(hops(layout, spec.window, team).max()), shape.heads // team
+    # Where documents stay together, it matters which of them happen to span two machines.
+    alike = layout._kind in _EVERYWHERE or not (
+        cluster.hosts.any() or layout._kind == "from_indices"
+    )
+    pack = _Kind.of(layout) if alike else layout
+    options = _options(pack, spec[1:], tuple(cluster.hosts.tolist()), cluster.rates)
+    if (route := options[0].route).strategy != "direct":  # How far keys go is this very pack's.
+        route = route._replace(stages=int(hops(layout, spec.window, route.team).max()))
+    if name == "auto":
+        times = ", ".join(f"{x.route.strategy} {x.seconds * 1e3:.2f} ms" for x in options)
+        log.debug('"auto" takes %s for %s; modelled: %s', route, layout, times)
+    return route
+
+
+@functools.lru_cache(1024)
+def _options(
+    pack: _Kind | Layout, rest: Any, hosts: tuple[int, ...], rates: Rates
+) -> list[_Option]:
+    """The best of each strategy that has a chance, in order. `rest` is that of the Spec."""
+    spec = Spec(pack if isinstance(pack, Layout) else pack.typical(rest[0]), *rest)
+    shape, cluster, options = spec.shape, Cluster(hosts, rates), []
+    group, team = shape.heads // shape.kv_heads, cluster.team(shape.kv_heads)
+    if spec.strategy != "direct" and team > 1:
+        steps, heads = int(hops(spec.layout, spec.window, team).max()), shape.heads // team
         # A slice is whole groups, or half of a lone one.
         sizes = {-(-heads // group // n) * group for n in (1, 2, 4)}
         sizes |= {group // 2} if heads == group and group % 2 == 0 else set()
         routes = [Route("ulysses", steps, size, team) for size in sorted(sizes, reverse=True)]
         options.append(_best(routes, Survey(spec, team), cluster))
-    if name != "ulysses":
+    if spec.strategy != "ulysses":
         options += _in_place(Survey(spec), cluster, options[0].charge if options else np.inf)
-    if name == "auto":
-        times = ", ".join(f"{x.route.strategy} {x.seconds * 1e3:.2f} ms" for x in sorted(options))
-        log.debug('"auto" takes %s for %s; modelled: %s', min(options).route, layout, times)
-    return min(options).route
+    return sorted(options)
 
 
 def _in_place(survey: Survey, cluster: Cluster, rival: float) -> Iterator[_Option]:

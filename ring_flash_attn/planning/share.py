@@ -59,17 +59,17 @@ class Share(Traffic):
             table = np.full((reader.max(initial=-1) + 1, len(self.queries.token)), -1, np.int32)
             table[reader.repeat(runs.length), rows] = np.arange(len(rows), dtype=np.int32)
             return table
-        if link.kind == "gather":
-            order = self._gathered
-        else:  # Rows arrive by owner.
+        if link.kind != "gather":  # Rows arrive by owner.
             runs = self._incoming[link.step] if link.kind == "direct" else self._team_runs
-            owners, place = by_rank(runs.tag), np.empty_like(runs.first)
-            place[owners] = starts(runs.length[owners])
-            order = ranges(place, runs.length)
+            length, owners, place = runs.length, by_rank(runs.tag), np.empty_like(runs.first)
+            if kind == "unorder":
+                return ranges(starts(length)[owners], length[owners])[None]
+            place[owners] = starts(length[owners])
+            return ranges(place, length)[None]
         if kind == "order":
-            return order[None]
+            return self._gathered[None]
         inverse = np.full(self.rows(Rows("received", link)), -1, np.int32)
-        inverse[order] = np.arange(len(order), dtype=np.int32)
+        inverse[self._gathered] = np.arange(len(self._gathered), dtype=np.int32)
         return inverse[None]
 
     def _keys(self, link: Link | None) -> Array:
@@ -121,7 +121,7 @@ class Share(Traffic):
         distance = direction * (np.arange(self.world) - self.rank) % self.world
         counts = np.zeros((1, self.world), np.int64)
         counts[0, distance] = np.bincount(runs.tag, runs.length, self.world)
-        stages = max(self.route.stages, 1)
+        stages = self.route.stages
         stage = ((distance - 1) % stages).astype(np.int16)[runs.tag]
         order = np.split(by_rank(stage), np.bincount(stage, minlength=stages).cumsum()[:-1])
         return [runs.take(some) for some in order], counts

@@ -124,7 +124,7 @@ class Simulator:
         np.add.at(seconds, place, self._counts[backward][line] * (size / _MEMORY)[:, None])
 
         kernels = {place: op for place, (op, _, _) in enumerate(steps) if type(op) is Attend}
-        heads = np.array([[shape.batch * len(op.heads)] for op in kernels.values()])
+        heads = np.array([[max(shape.batch, 1) * len(op.heads)] for op in kernels.values()])
         area = np.array([survey.work(op.keys, stages) for op in kernels.values()])
         # A program owns a tile of queries in the forward, and of keys in the backward.
         rows = [survey.count(x.keys if backward else OWN, stages) for x in kernels.values()]

@@ -34,11 +34,12 @@ class Window(NamedTuple):
 
     def first(self, token: Array, start: Array) -> Array:
         """The first key that a token sees, in a document that begins at `start`."""
-        return np.maximum(start, token - self.left)
+        return start if self.left == MAX_TOKENS else np.maximum(start, token - self.left)
 
     def stop(self, token: Array, end: Array) -> Array:
         """One past the last, in a document that stops at `end`."""
-        return np.minimum(end - token - 1, self.right) + token + 1  # Never overflows int32.
+        ahead = self.right and np.minimum(end - token - 1, self.right)  # Never overflows int32.
+        return token + (ahead + 1)
 
     @property
     def mirrored(self) -> "Window":
@@ -75,8 +76,9 @@ class Queries(NamedTuple):
 
     @classmethod
     def of(cls, token: Array, boundaries: Array, window: Window) -> "Queries":
+        token, boundaries = token.astype(np.int32, copy=False), boundaries.astype(np.int32)
         counts = np.diff(np.searchsorted(token, boundaries))
-        document = np.arange(len(counts)).repeat(counts)
+        document = np.arange(len(counts), dtype=np.int32).repeat(counts)
         first = window.first(token, boundaries[:-1].repeat(counts))
         return cls(token, document, first, window.stop(token, boundaries[1:].repeat(counts)))
 
@@ -87,16 +89,17 @@ class Queries(NamedTuple):
 
 
 def count_below(tokens: Array, *limits: Array) -> list[Array]:
-    """`np.searchsorted` as int32, for limits that never fall. It searches once for each run."""
+    """`np.searchsorted` as int32, for limits from 0 that never fall. One search for each run."""
     rows = np.concatenate([[0], np.flatnonzero(tokens[1:] - tokens[:-1] != 1) + 1])[: len(tokens)]
     # A limit in or after a run is so far ahead of its count, which stops at the run's end.
     first, found = tokens[rows], []
-    ahead = np.concatenate([[-MAX_TOKENS], first - rows], dtype=np.int64)
-    most = np.concatenate([rows, [len(tokens)]], dtype=np.int32, casting="unsafe")
+    ahead, most = np.zeros((2, len(rows) + 1), np.int32)
+    ahead[1:], most[:-1], most[-1] = first - rows, rows, len(tokens)
     for limit in limits:
         edges = np.concatenate([[0], limit.searchsorted(first), [len(limit)]])
         counts = edges[1:] - edges[:-1]
-        found.append(np.minimum(limit - ahead.repeat(counts), most.repeat(counts)).astype(np.int32))
+        count = most.repeat(counts)
+        found.append(np.minimum(limit - ahead.repeat(counts), count, out=count))
     return found
 
 
@@ -147,7 +150,7 @@ class Spans:
         table = np.stack([row, start, end, first.max(1), stop.min(1)], axis=1)
         # Programs start in table order, so the short ones fill the gaps of the last wave.
         table = table[np.argsort(start - end, kind="stable")]
-        return Tiling(table, int(np.count_nonzero(end)), edges.T)
+        return Tiling(table, int(np.count_nonzero(end)), np.stack(list(edges), 1))
 
 
 class Tiling(NamedTuple):
@@ -177,7 +180,7 @@ class Block:
 
     @classmethod
     def of(cls, queries: Queries, keys: Array) -> "Block":
-        return cls(queries, keys.astype(np.int32), queries.among(keys))
+        return cls(queries, keys.astype(np.int32, copy=False), queries.among(keys))
 
     def split(self) -> tuple["Block", "Block"]:
         """The early block, which has only the leading keys, and the late one."""

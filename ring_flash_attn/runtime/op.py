@@ -168,7 +168,7 @@ def _watched(x: Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(x) is not Tensor
         or is_in_torch_dispatch_mode()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._functorch.is_legacy_batchedtensor(x)
     )

@@ -1,6 +1,6 @@
 """A Plan: all that calls of one kind share. It is made once, and then only run."""
 
-from functools import cached_property
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,10 @@ from .call import Call
 from .program import Binder, Instruction, execute
 from .validate import validate
 
+_Bound = tuple[list[Instruction], Memory, list[str]]  # With the names of tensors to be copied.
+# Plans that differ only in how they score have the same tables.
+_tables: "weakref.WeakValueDictionary[object, Tables]" = weakref.WeakValueDictionary()
+
 
 class Plan:
     """Making one checks the call and sends nothing. Use it only once the ranks have agreed."""
@@ -30,13 +34,21 @@ class Plan:
         self.spec, self.rows = self.request.spec, self.request.shard.rows
         self.fields = {name: str(value) for name, value in self.request.fields.items()}
         self.padding, self.accum = call.q.shape[-3] - self.rows, accum_dtype(call.q.dtype)
-        self.tables, self.weight = Tables(call.q.device), self.spec.layout.num_tokens
-        self._programs: dict[object, tuple[list[Instruction], list[str]]] = {}
+        self.tables = own = Tables(call.q.device)
+        if not call.numbers:  # Those of llama3 and MoBA have a say in the tables.
+            key = self.spec, self.request.rates, transport.name, call.q.device
+            self.tables = _tables.setdefault(key, own)
+        self.weight = self.spec.layout.num_tokens * (self.tables is own)
+        self._programs: dict[object, _Bound] = {}
 
-    @cached_property
+    @property
     def share(self) -> Share:
-        route = routes.choose(self.spec, Cluster(self.transport.hosts, self.request.rates))
-        return Share(self.spec, route, self.transport.rank, self.request.shard.queries)
+        def make() -> Share:
+            self.transport.connect(self.tables.device)
+            route = routes.choose(self.spec, Cluster(self.transport.hosts, self.request.rates))
+            return Share(self.spec, route, self.transport.rank, self.request.shard.queries)
+
+        return self.tables.derive(Share, make)
 
     def kernels(self, backend: str) -> Kernels:
         return Kernels(backends.load(backend), self.tables)
@@ -47,8 +59,8 @@ class Plan:
         key = task, *[(x.stride(), x.data_ptr() % ALIGNMENT) for x in given.values()]
         if (found := self._programs.get(key)) is None:
             found = self._programs[key] = self._bind(task, given)
-        program, unreadable = found
-        memory = given | more
+        program, indices, unreadable = found
+        memory = {**given, **indices, **more}
         for name in unreadable:
             memory[name] = _readable(name, given[name])
         if call.sinks is not None:
@@ -62,18 +74,19 @@ class Plan:
         """With rows for the caller's padding."""
         return F.pad(x, (0, 0) * (-1 - dim) + (0, self.padding), value=fill) if self.padding else x
 
-    def _bind(self, task: Pass, given: Memory) -> tuple[list[Instruction], list[str]]:
+    def _bind(self, task: Pass, given: Memory) -> _Bound:
         """Compiles the kernels. This is the one place where "auto" steps down a back end."""
         share, scoring, spec = self.share, self.request.scoring, self.spec
         steps = schedule(share.route, spec.shape, task._replace(accumulate=spec.accumulate))
         examples = {name: _readable(name, x) for name, x in given.items()}
 
-        def bind(backend: str) -> list[Instruction]:
-            kernels = self.kernels(backend)
-            return Binder(share, kernels, scoring, self.transport, examples).bind(steps)
+        unreadable = [name for name in given if examples[name] is not given[name]]
 
-        program = backends.bind_first(self.request.backends, self.tables.device, bind)
-        return program, [name for name in given if examples[name] is not given[name]]
+        def bind(backend: str) -> _Bound:
+            binder = Binder(share, self.kernels(backend), scoring, self.transport, examples)
+            return binder.bind(steps), binder.indices, unreadable
+
+        return backends.bind_first(self.request.backends, self.tables.device, bind)
 
     def _slopes(self, slopes: Tensor) -> Tensor:
         """Each query's, laid out like lse. Where both would fit, given rows are batch rows."""

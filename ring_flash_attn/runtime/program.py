@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Binder:
         self.share, self.kernels, self.scoring = share, kernels, scoring
         self.transport, self.given, self.shape = transport, given, share.spec.shape
         self.count: Callable[[Rows], int] = functools.cache(share.rows)
+        self.indices: Memory = {}  # What the program needs in a call's memory, besides its tensors.
 
     def bind(self, schedule: ops.Schedule) -> list[Instruction]:
         program, steps, kernels = [], schedule.steps, itertools.count()
@@ -87,7 +89,8 @@ class Binder:
             return functools.partial(self.transport.allocate, size=rows * x.row_bytes)
         shape: Any = (x.all_heads, rows) if x.order == "heads" else (rows, x.all_heads, x.pitch)
         shape = *batch, *shape  # As the caller would have it.
-        return lambda like: like.new_empty(shape, dtype=dtype)
+        strides = tuple(math.prod(max(m, 1) for m in shape[n + 1 :]) for n in range(len(shape)))
+        return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)  # The quickest way.
 
     def ref(self, x: Field) -> Ref:
         """As [members, batch, rows, heads, dim]."""
@@ -135,8 +138,11 @@ class Binder:
 
     def sum(self, x: ops.Sum) -> Sum:
         def term(source: Field, index: Any) -> Term:
-            table = index and self.kernels.tables.upload(index, lambda: self.share.index(index))
-            return Term(self.ref(source), table)
+            if index is None:
+                return Term(self.ref(source))
+            table = self.kernels.tables.upload(index, lambda: self.share.index(index))
+            self.indices[name := str(index)] = table
+            return Term(self.ref(source), Ref(name, torch.int32, (*table.shape,), table.stride()))
 
         scale = self.scoring.scale if x.scaled else 1.0
         return Sum(self.ref(x.target), tuple(term(*y) for y in x.terms), scale)

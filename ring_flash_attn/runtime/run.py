@@ -22,9 +22,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SomePlan = TypeVar("SomePlan", bound=Plan)
 FORWARD = Pass()
 
-# Every plan that is in use, as by a backward to come; and the last few, which stay in use.
+# Every plan that is in use, as by a backward to come; and those of the last few layouts, which
+# stay in use. A layout may have a plan for each layer, as where each has a scale of its own.
 _plans: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
-_recent: Cache[Plan] = Cache()
+_recent: Cache[Cache[Plan]] = Cache()
+_last: tuple[object, Any] = None, None  # The signature and Plan that most calls repeat.
+_PLANS_A_LAYOUT = 256
 
 
 def result_shapes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -112,20 +115,21 @@ def agree(
         return plan, {"the call": what, **plan.fields, "seed": seed, **grads}
 
     if transport.peers and call.check and not capturing(call.q.device):
-        plan = agreed(transport, True, described)
-    else:
-        plan = find(call, transport)
-    if not transport.hosts:
-        transport.connect(call.q.device)
-    return plan
+        return agreed(transport, True, described)
+    return find(call, transport)
 
 
 def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:
+    global _last
     if call.error:
         raise ValueError(call.error)
-    if (plan := _plans.get(key := _signature(call, transport.name))) is None:
-        plan = _plans[key] = kind(call, transport)
-    _recent.keep(plan, plan.weight)
+    (last, plan), key = _last, _signature(call, transport.name)
+    if key != last:
+        if (plan := _plans.get(key)) is None:
+            plan = _plans[key] = kind(call, transport)
+        layout, _last = plan.spec.layout, (key, plan)
+        siblings = _recent.get(layout, lambda: Cache(_PLANS_A_LAYOUT), layout.num_tokens)
+        siblings.get(plan, lambda: plan, plan.weight)
     return plan
 
 

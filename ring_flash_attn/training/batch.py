@@ -1,6 +1,6 @@
 """A rank's part of a batch, and its loss."""
 
-import hashlib
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -211,4 +211,4 @@ def _is_count(x: Any) -> bool:
 
 
 def _checksum(x: Tensor) -> str:
-    return f"checksum {hashlib.blake2b(x.numpy().data, digest_size=6).hexdigest()}"
+    return f"checksum {zlib.crc32(x.numpy().data):08x}"

@@ -28,11 +28,11 @@ def pack_rows(
     ids = _read("input_ids", input_ids)
     labels = ids if labels is None else _read("labels", labels, ids.shape)
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else _read_mask(mask, ids.shape)
+    place = real.flatten().nonzero()[:, 0]
     if position_ids is not None:
         position_ids = _read("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
-        position_ids = position_ids.expand_as(ids)[real]
+        position_ids = position_ids.expand_as(ids).take(place)
 
-    place = real.flatten().nonzero()[:, 0]
     edges = torch.arange(len(ids) + 1, device="cpu") * ids.shape[1]
     if cu_seqlens is not None:
         edges = torch.cat([edges, _read_edges(cu_seqlens, ids)])
@@ -44,7 +44,7 @@ def pack_rows(
     if position_ids is None:
         starts = boundaries[:-1].repeat_interleave(boundaries.diff())
         position_ids = torch.arange(len(place), device="cpu") - starts
-    targets = labels[real].roll(-1)
+    targets = labels.take(place).roll(-1)
     targets[boundaries[1:] - 1] = IGNORED
     if len(bad := targets[(targets < 0) & (targets != IGNORED)]):
         raise ValueError(f"labels holds {bad[0]}; pass token ids, and {IGNORED} for no target")
@@ -52,7 +52,7 @@ def pack_rows(
     # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
     fill = max(0, least - len(place))
     return Pack(
-        F.pad(ids[real], (0, fill)),
+        F.pad(ids.take(place), (0, fill)),
         F.pad(position_ids, (0, fill)),
         F.pad(targets, (0, fill), value=IGNORED),
         torch.cat([boundaries, len(place) + 1 + torch.arange(fill, device="cpu")]),

@@ -41,6 +41,13 @@ def test_mixed_documents_on_slow_links_get_balanced_and_direct(run):
     assert 'Layout.balanced with strategy="direct"' in text
 
 
+def test_stated_speeds_are_the_defaults_and_bad_ones_are_named(run, monkeypatch):
+    monkeypatch.setenv("RING_FLASH_ATTN_RATES", "link=200")
+    assert "200 GB/s links" in run("1k --layout zigzag")
+    monkeypatch.setenv("RING_FLASH_ATTN_RATES", "link=200GB")
+    assert run("1k", status=2).startswith("error: RING_FLASH_ATTN_RATES is 'link=200GB'")
+
+
 def test_every_option_does_all_of_the_work_once(options):
     found = options("10 3 0 6 --world-size 4 --no-causal --window 1 2")
     assert len(found) == 16

@@ -149,6 +149,7 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
         (256, 256, FP16, {}, 36),  # In the epilogue, where the old output is read.
     ],
 )
+@pytest.mark.sweep
 def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
     reports = map(offline.inspect, offline.compile_step("hopper", size, v_size, dtype, **options))
     for report in (report for report in reports if report.name != "_delta_kernel"):
@@ -171,6 +172,7 @@ def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, op
         (100, 64, FP32, {}),
     ],
 )
+@pytest.mark.sweep
 def test_portable_kernels_fit_the_shared_memory(capability, size, dtype, features):
     for kernel in offline.compile_step("triton", size, size, dtype, capability, **features):
         assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability] * 1024, kernel.name

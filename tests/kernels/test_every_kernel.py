@@ -36,7 +36,7 @@ def test_every_kernel_compiles(monkeypatch):
         offline.bind_step(portable, 16, 16, BF16, **every_feature)
         offline.bind_step(portable, 16, 16, torch.float32, step="only")
         # Sums with no term, with two, and through an index.
-        x, index = offline.ref(torch.float32, 1, 1, 9, 2, 16), torch.zeros(1, 9, dtype=torch.int32)
+        x, index = offline.ref(torch.float32, 1, 1, 9, 2, 16), offline.ref(torch.int32, 1, 9)
         portable.move((Sum(x), Sum(x, (Term(x), Term(x, index)), 0.5)))
         lengths = torch.tensor([1000], dtype=torch.int32)
         decode_attention(q[:, :1].detach(), k.detach(), k.detach(), lengths, backend="triton")

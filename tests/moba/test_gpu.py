@@ -42,6 +42,7 @@ def compile_all(capability, dtype, size, tokens=1024, chunk_size=256, slots=2, b
 @pytest.mark.parametrize(
     ("capability", "dtype", "size"), [(90, torch.bfloat16, 128), (86, torch.float16, 256)]
 )
+@pytest.mark.sweep
 def test_the_kernels_fit_the_card_and_serve_any_length(capability, dtype, size):
     kernels = compile_all(capability, dtype, size)
     assert len(kernels) == 6

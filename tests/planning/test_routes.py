@@ -1,11 +1,14 @@
 """The choices of "auto", and the model behind them."""
 
 import logging
+import statistics
 from itertools import accumulate
 
 import pytest
 
+from common.workloads import lognormal_pack
 from ring_flash_attn import Layout
+from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import RATES_VARIABLE, Cluster, Rates
 from ring_flash_attn.planning.routes import choose
 from ring_flash_attn.planning.simulate import Simulator
@@ -59,6 +62,33 @@ def test_auto_keeps_to_its_memory_however_many_keys_a_rank_sees(tokens):
     spec = Spec(Layout.zigzag(tokens, 32), CAUSAL, LLAMA._replace(heads=7, kv_heads=7))
     inputs = 3 * 7 * 128 * 2 * tokens // 32
     assert simulator(spec, Cluster([0] * 32)).memory().max() <= max(1.25 * 2**30, 8 * inputs)
+
+
+def test_packs_that_are_alike_share_a_choice_whichever_comes_first():
+    packs = [[0, *accumulate([9000 + 7 * n, *[2000 + n] * 28])] for n in range(6)]
+    specs = [Spec(Layout.balanced(pack, 8), CAUSAL, LLAMA) for pack in packs]
+    found = set()
+    for order in (specs, specs[::-1]):
+        routes._options.cache_clear()
+        found |= {choose(spec, Cluster(ONE_HOST)) for spec in order}
+        assert routes._options.cache_info().misses == 1
+    assert found == {Route("direct", 1)}
+
+
+@pytest.mark.parametrize("cut", [Layout.zigzag, Layout.balanced, Layout.contiguous])
+def test_a_typical_packs_choice_suits_the_real_ones(cut):
+    cluster, regrets = Cluster(ONE_HOST), []
+    for seed in range(12):
+        layout = cut([0, *accumulate(lognormal_pack(2**16, seed))], 8)
+        specs = (Spec(layout, CAUSAL, LLAMA, strategy) for strategy in STRATEGIES)
+        auto, *others = (simulator(spec, cluster).run().seconds for spec in specs)
+        regrets.append(auto / min(others))
+    assert statistics.mean(regrets) < 1.03
+
+
+def test_the_longest_pack_has_a_route():
+    spec = Spec(Layout.zigzag(2**31 - 1, 4096), Window.of(True, (99, 0)), LLAMA, "ulysses")
+    assert choose(spec, Cluster([n // 8 for n in range(4096)])).team == 8
 
 
 def test_short_shards_get_few_stages_because_the_host_counts():

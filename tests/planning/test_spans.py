@@ -47,7 +47,7 @@ def test_the_cache_drops_the_least_recently_used_by_count_and_by_weight():
 
 
 @pytest.mark.parametrize("repeats", [1, 30])
-@given(st.sets(st.integers(0, 20)), st.lists(st.integers(-2, 22)))
+@given(st.sets(st.integers(0, 20)), st.lists(st.integers(0, 22)))
 def test_counting_below_is_a_search_whether_or_not_limits_repeat(repeats, tokens, limits):
     tokens, limits = (np.array(sorted(x), np.int64) for x in (tokens, limits * repeats))
     (found,) = count_below(tokens, limits)

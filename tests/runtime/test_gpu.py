@@ -118,7 +118,7 @@ def compile_for(group, kernels):
 
     case = kernels[rank_in(group)]
     features = {"softcap": case.softcap, "dropout_p": case.dropout_p}
-    features |= {"slopes": case.alibi, "sinks": case.sinks}
+    features |= {"slopes": case.alibi, "sinks": case.sinks or None}
     for step in ("only", "first", "later"):
         backend = backends.load(case.backend)
         bind_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)

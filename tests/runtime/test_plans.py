@@ -71,6 +71,16 @@ def test_equal_layouts_share_a_plan_and_new_packs_do_not_pile_up(planned):
     assert planned.call_count == 102
 
 
+def test_layers_with_scales_of_their_own_plan_once_and_bind_once(planned):
+    x, layout = torch.randn(77, 1, 2), Layout.zigzag([0, 5, 77], 1)
+    with mock.patch.object(plain, "forward", wraps=plain.forward) as bound:
+        steps = [[attention(x, x, x, layout, scale=1 / n) for n in range(1, 49)] for _ in range(2)]
+    assert (planned.call_count, bound.call_count) == (1, 48)
+    for n, out in enumerate(steps[1], 1):
+        case = Case((5, 72), heads=1, kv_heads=1, size=2, causal=False, scale=1 / n)
+        assert_accurate(case.but(given=dict.fromkeys("qkv", x)), {"out": out})
+
+
 def test_a_plan_keeps_none_of_a_calls_tensors():
     x = torch.randn(9, 1, 8, requires_grad=True)
     out = attend(x, 9)

@@ -181,3 +181,4 @@ def poison_fresh_buffers():
         return poisoned
 
     torch.Tensor.new_empty = poisoning(torch.Tensor.new_empty)
+    torch.Tensor.new_empty_strided = poisoning(torch.Tensor.new_empty_strided)

@@ -38,6 +38,10 @@ class Wrapper(Transport):
         super().__init__(inner.group)
         self.inner, self.hosts, self.check_device = inner, hosts, inner.check_device
 
+    def connect(self, device):
+        self.inner.connect(device)
+        self.hosts = self.hosts or self.inner.hosts
+
     def start(self, transfers):
         return self.inner.start(transfers)
 

@@ -126,6 +126,7 @@ def _whole_model(group, packs):
     return counter.frame_count, results, gradients(model)
 
 
+@pytest.mark.sweep
 def test_a_model_and_its_loss_compile_as_one_graph(gloo):
     packs = [documents_of(*range(9, 10 + n % 4), 5 + n, seed=n) for n in range(20)]
     compiles, losses, grads = zip(*gloo.run(2, _whole_model, packs), strict=True)
@@ -137,6 +138,7 @@ def test_a_model_and_its_loss_compile_as_one_graph(gloo):
     assert largest_error(averaged(grads), gradients(model)) < 1e-4
 
 
+@pytest.mark.sweep
 def test_the_example_trains_and_saves_a_model(tmp_path):
     import tokenizers
 

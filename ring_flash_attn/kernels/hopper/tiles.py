@@ -39,11 +39,12 @@ class _Address(int):
 class _Placed:
     """A descriptor at one call's address."""
 
-    __slots__ = "base", "described", "padding", "shape", "strides"
+    __slots__ = "base", "described", "shape", "strides"
+    padding = "zero"
 
     def __init__(self, described: "Descriptor", memory: Memory) -> None:
         self.base, self.described = _Address(described.base.address(memory)), described
-        self.shape, self.strides, self.padding = described.shape, described.strides, "zero"
+        self.shape, self.strides = described.shape, described.strides
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.described, name)

@@ -31,7 +31,7 @@ def move(sums: tuple[Sum, ...]) -> Launch:
         totals.append((scale, counts, (len(tensors), len(terms), run, width)))
         for x, index in given:
             start = Ref(x.buffer, x.dtype, (min(x.shape[2], 1),), (1,))
-            depth = x.shape[0] // members if index is None else len(index)
+            depth = x.shape[0] // members if index is None else index.shape[0]
             strides = (n // run for n in (x.offset, *x.strides[:4]))
             tensors.append((start, index, (*strides, x.shape[2], depth)))
     starts, indices, places = zip(*tensors, strict=True)
