@@ -79,11 +79,9 @@ def choose(spec: Spec, cluster: Cluster) -> Route:
     if world == 1 or name == "ring" or (name == "ulysses" and cluster.team(shape.kv_heads) == 1):
         return _ring(spec)
 
-    # Where documents stay together, it matters which of them happen to span two machines.
-    alike = layout._kind in _EVERYWHERE or not (
-        cluster.hosts.any() or layout._kind == "from_indices"
-    )
-    pack = _Kind.of(layout) if alike else layout
+    # Where documents stay together on many ranks, it matters just where the long ones fall.
+    few = world <= 8 and not cluster.hosts.any() and layout._kind != "from_indices"
+    pack = _Kind.of(layout) if few or layout._kind in _EVERYWHERE else layout
     options = _options(pack, spec[1:], tuple(cluster.hosts.tolist()), cluster.rates)
     if (route := options[0].route).strategy != "direct":  # How far keys go is this very pack's.
         route = route._replace(stages=int(hops(layout, spec.window, route.team).max()))
