@@ -63,9 +63,12 @@ class Tables:
     def work(self, spans: Spans, size: int, skip_idle: bool) -> tuple[Tensor, Tensor, int]:
         """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch."""
         table, busy, edges = self.tiling(spans, size)
-        on_device = self.upload((spans, size, "table"), lambda: table)
-        tiles = busy if skip_idle else len(table)
-        return on_device, self.upload((spans, size, "edges"), lambda: edges), tiles
+
+        def send() -> tuple[Tensor, Tensor]:  # A copy costs the host as much as three launches.
+            both = self._send(np.concatenate([edges, table], axis=None, dtype=np.int32))
+            return both[edges.size :].view(table.shape), both[: edges.size].view(edges.shape)
+
+        return *self.derive((spans, size, "work"), send), busy if skip_idle else len(table)
 
     def global_indices(self, block: Block) -> tuple[Tensor, Tensor]:
         """Where the block's queries and keys lie in the pack, as int32."""

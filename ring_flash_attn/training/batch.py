@@ -62,20 +62,18 @@ def shard_batch(
         edges = collated_edges(collated, cu_seqlens, position_ids)
         pack = pack_rows(input_ids, labels, position_ids, edges, attention_mask, transport.size)
         cut = _cut(layout, pack.boundaries, transport)
+        ids, positions, targets = (f"checksum {zlib.crc32(x.data):08x}" for x in pack.tokens)
         return (pack, cut), {
             "the call": "shard_batch",
-            "input_ids": f"shape {tuple(input_ids.shape)} with {_checksum(pack.ids)}",
-            "labels": _checksum(pack.targets),
-            "position_ids": _checksum(pack.positions),
+            "input_ids": f"shape {tuple(input_ids.shape)} with {ids}",
+            "labels": targets,
+            "position_ids": positions,
             "layout": cut,
         }
 
     pack, cut = agreed(transport, check, validate)
-    device = torch.device(input_ids.device if device is None else device)
-    ids, positions, targets = (
-        cut.shard(x, transport.rank)[None].to(device)
-        for x in (pack.ids, pack.positions, pack.targets)
-    )
+    device, mine = input_ids.device if device is None else device, cut._cut.indices(transport.rank)
+    ids, positions, targets = (torch.from_numpy(x[mine])[None].to(device) for x in pack.tokens)
     return ShardedBatch(
         inputs={
             "input_ids": ids,
@@ -84,9 +82,9 @@ def shard_batch(
         },
         labels=targets,
         layout=cut,
-        num_targets=int((pack.targets != IGNORED).sum()),
+        num_targets=int(np.count_nonzero(pack.tokens[2] != IGNORED)),
         _real=pack.real,
-        _largest_label=int(pack.targets.max()),
+        _largest_label=int(pack.tokens[2].max()),
         _transport=transport,
         _check=check,
     )
@@ -208,7 +206,3 @@ def _is_count(x: Any) -> bool:
     if isinstance(x, Tensor):  # Its value stays unread, which would wait for the GPU.
         return x.dim() == 0
     return isinstance(x, int | float | np.number) and bool(x >= 0)
-
-
-def _checksum(x: Tensor) -> str:
-    return f"checksum {zlib.crc32(x.numpy().data):08x}"

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..planning.boundaries import Integers, read_boundaries
+from ..planning.boundaries import Array, Integers, read_boundaries
 
 IGNORED = -100  # The label of a token that has no target.
 
@@ -15,9 +14,7 @@ IGNORED = -100  # The label of a token that has no target.
 class Pack(NamedTuple):
     """A whole batch as one row without padding, on the CPU."""
 
-    ids: Tensor
-    positions: Tensor
-    targets: Tensor
+    tokens: Array  # [3, tokens]: ids, positions and targets.
     boundaries: Tensor
     real: Tensor  # [batch, tokens]: the places that it came from.
 
@@ -25,39 +22,33 @@ class Pack(NamedTuple):
 def pack_rows(
     input_ids: Any, labels: Any, position_ids: Any, cu_seqlens: Any, mask: Any, least: int
 ) -> Pack:
+    """In NumPy, which is quicker at this size. The GPU is often idle meanwhile."""
     ids = _read("input_ids", input_ids)
     labels = ids if labels is None else _read("labels", labels, ids.shape)
-    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else _read_mask(mask, ids.shape)
-    place = real.flatten().nonzero()[:, 0]
-    if position_ids is not None:
-        position_ids = _read("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
-        position_ids = position_ids.expand_as(ids).take(place)
+    real = np.ones(ids.shape, bool) if mask is None else _read_mask(mask, ids.shape)
+    place, count = np.flatnonzero(real), np.count_nonzero(real)
+    # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
+    tokens = np.zeros((3, max(count, least)), np.int64)
+    tokens[2, count:], (packed, positions, targets) = IGNORED, tokens[:, :count]
 
-    edges = torch.arange(len(ids) + 1, device="cpu") * ids.shape[1]
+    edges = np.arange(len(ids) + 1) * ids.shape[1]
     if cu_seqlens is not None:
-        edges = torch.cat([edges, _read_edges(cu_seqlens, ids)])
-    boundaries = torch.searchsorted(place, edges)
-    if cu_seqlens is None and position_ids is not None:
-        boundaries = torch.cat([boundaries, (position_ids.diff() <= 0).nonzero()[:, 0] + 1])
-    boundaries = boundaries.unique()
-
+        edges = np.append(edges, _read_edges(cu_seqlens, ids))
+    boundaries = np.unique(place.searchsorted(edges))
     if position_ids is None:
-        starts = boundaries[:-1].repeat_interleave(boundaries.diff())
-        position_ids = torch.arange(len(place), device="cpu") - starts
-    targets = labels.take(place).roll(-1)
+        positions[:] = np.arange(count) - boundaries[:-1].repeat(np.diff(boundaries))
+    else:
+        given = _read("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
+        positions[:] = np.broadcast_to(given, ids.shape).take(place)
+        if cu_seqlens is None:
+            boundaries = np.union1d(boundaries, np.flatnonzero(np.diff(positions) <= 0) + 1)
+
+    packed[:], targets[:-1] = ids.take(place), labels.take(place[1:])
     targets[boundaries[1:] - 1] = IGNORED
     if len(bad := targets[(targets < 0) & (targets != IGNORED)]):
         raise ValueError(f"labels holds {bad[0]}; pass token ids, and {IGNORED} for no target")
-
-    # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
-    fill = max(0, least - len(place))
-    return Pack(
-        F.pad(ids.take(place), (0, fill)),
-        F.pad(position_ids, (0, fill)),
-        F.pad(targets, (0, fill), value=IGNORED),
-        torch.cat([boundaries, len(place) + 1 + torch.arange(fill, device="cpu")]),
-        real,
-    )
+    boundaries = np.append(boundaries, np.arange(count, tokens.shape[1]) + 1)
+    return Pack(tokens, torch.from_numpy(boundaries), torch.from_numpy(real))
 
 
 def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any) -> Any:
@@ -77,18 +68,18 @@ def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any)
     return edges[0] if edges else None
 
 
-def _read(name: str, x: Any, *shapes: tuple[int, ...]) -> Tensor:
+def _read(name: str, x: Any, *shapes: tuple[int, ...]) -> Array:
     if not isinstance(x, Tensor) or x.dim() != 2 or x.is_floating_point() or x.is_complex():
         raise ValueError(f"{name} is {describe(x)}; pass a [batch, tokens] tensor of integers")
     if shapes and x.shape not in shapes:
         raise ValueError(
-            f"{name} has shape {tuple(x.shape)}, but input_ids {tuple(shapes[0])}; "
+            f"{name} has shape {tuple(x.shape)}, but input_ids {shapes[0]}; "
             "pass both whole, neither shifted nor sharded"
         )
-    return x.to("cpu", torch.int64)
+    return x.to("cpu", torch.int64).numpy()
 
 
-def _read_mask(mask: Any, shape: torch.Size) -> Tensor:
+def _read_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     if isinstance(mask, Tensor) and len(bad := mask[(mask != 0) & (mask != 1)]):
         raise ValueError(
             f"attention_mask holds {bad[0]}; pass 1 for a token and 0 for padding, "
@@ -97,12 +88,12 @@ def _read_mask(mask: Any, shape: torch.Size) -> Tensor:
     return _read("attention_mask", mask != 0 if isinstance(mask, Tensor) else mask, shape) != 0
 
 
-def _read_edges(cu_seqlens: Integers, ids: Tensor) -> Tensor:
-    edges = torch.from_numpy(read_boundaries(cu_seqlens))
-    if edges[-1] != ids.numel():
+def _read_edges(cu_seqlens: Integers, ids: Array) -> Array:
+    edges = read_boundaries(cu_seqlens)
+    if edges[-1] != ids.size:
         raise ValueError(
-            f"cu_seqlens ends at {edges[-1]}, but input_ids of shape {tuple(ids.shape)} has "
-            f"{ids.numel()} tokens; pass the boundaries in input_ids.flatten(), padding included"
+            f"cu_seqlens ends at {edges[-1]}, but input_ids of shape {ids.shape} has "
+            f"{ids.size} tokens; pass the boundaries in input_ids.flatten(), padding included"
         )
     return edges
 
