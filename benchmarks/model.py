@@ -7,10 +7,18 @@ Twelve layers shaped like Qwen3-1.7B's run on one rank of eight, replayed. It ne
 
 import argparse
 import statistics
+import sys
 import time
 from itertools import accumulate, product
+from typing import Any
 
+# This folder goes last, or its kernels.py would hide the package that transformers imports.
+sys.path.sort(key=lambda folder: folder.endswith("benchmarks"))
+
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, Qwen3Config
 
@@ -18,7 +26,7 @@ from common import plots, timing
 from common.links import Links
 from common.transport import Replay
 from common.workloads import WORLD, lognormal_pack
-from ring_flash_attn.adapters.hf import parallelize
+from ring_flash_attn.adapters.hf import call_with, parallelize
 from ring_flash_attn.training import shard_batch
 
 RANK, WORDS, SEEDS = 3, 1024, range(1, 5)
@@ -26,8 +34,8 @@ SHAPE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 12
 HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8}
 
 
-def steps(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> float:
-    """The mean milliseconds of a step. A new group has no plans."""
+def steps(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> list[float]:
+    """Milliseconds for each pack. A new group has no plans."""
     group, times = Replay(RANK, WORLD, links), []
     parallelize(model, group)
     for seed in SEEDS:
@@ -39,11 +47,37 @@ def steps(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> flo
         batch.loss(model(**batch.inputs).logits).backward()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
-    return statistics.mean(times)
+    return times
+
+
+class _NoAttention(torch.autograd.Function):
+    """Launches nothing, and still gives q, k and v a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(k, v)
+        return q.view_as(q)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
+        return dout, *ctx.saved_tensors
+
+
+def without_attention(model: torch.nn.Module, tokens: int) -> float:
+    """The milliseconds of a step that owe nothing to this library."""
+    ids = torch.randint(WORDS, (1, tokens // WORLD), device="cuda")
+
+    def step() -> None:
+        attend = lambda *qkv, **_: _NoAttention.apply(*qkv)  # noqa: E731
+        logits = call_with(model, attend, input_ids=ids, position_ids=ids).logits
+        F.cross_entropy(logits[0].float(), ids[0]).backward()
+        torch.cuda.synchronize()
+
+    return statistics.median(timing.milliseconds(step, 0, 0) for _ in range(3))
 
 
 def busy(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> float:
-    """The same for its kernels, without the copies and the waits that imitate transfers."""
+    """The mean milliseconds of a step's kernels, but for those that imitate transfers."""
     with profile(activities=[ProfilerActivity.CUDA]) as found:
         steps(model, links, tokens, layout)
     kernels = (x for x in found.key_averages() if "emcpy" not in x.key and "spin" not in x.key)
@@ -65,14 +99,16 @@ def main() -> None:
     links = Links(args.link, args.through_nccl)
     cases = list(product((2**15, 2**16), ("zigzag", "balanced")))
     print(note := f"Rank {RANK} of {WORLD}, replayed, with links of {args.link:g} GB/s.")
-    print(f"{timing.describe_machine()}\n\n| tokens | layout | ms a step | in kernels | busy |")
-    print("|--:|---|--:|--:|--:|")
+    print(timing.describe_machine(), end="\n\n")
+    print("| tokens | layout | ms a step | in kernels | busy | ms with attention left out |")
+    print("|--:|---|--:|--:|--:|--:|")
     samples = {case: [steps(model, links, *case) for _ in range(1 + args.rounds)] for case in cases}
-    results = {}
+    floors, results = {tokens: without_attention(model, tokens) for tokens, _ in cases}, {}
     for case in cases:  # Last, because launches stay slower once the profiler has run.
-        ms, kernels = statistics.median(samples[case][1:]), busy(model, links, *case)
+        ms, kernels = np.median(samples[case][1:], axis=0).mean(), busy(model, links, *case)
         results[f"{case[0] // 1024}K, {case[1]}"] = 100 * kernels / ms
-        print(f"| {case[0]:,} | {case[1]} | {ms:.1f} | {kernels:.1f} | {kernels / ms:.1%} |")
+        cells = f"{case[0]:,}", case[1], f"{ms:.1f}", f"{kernels:.1f}", f"{kernels / ms:.1%}"
+        print(f"| {' | '.join(cells)} | {floors[case[0]]:.1f} |")
     timing.save(args.json, results, note=note)
     plots.draw(
         args.plot, [plots.Panel("The GPU is busy for", "% of a step", {"ours": results})], note

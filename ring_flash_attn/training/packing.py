@@ -26,7 +26,7 @@ def pack_rows(
     ids = _read("input_ids", input_ids)
     labels = ids if labels is None else _read("labels", labels, ids.shape)
     real = np.ones(ids.shape, bool) if mask is None else _read_mask(mask, ids.shape)
-    place, count = np.flatnonzero(real), np.count_nonzero(real)
+    count = len(place := np.flatnonzero(real))
     # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
     tokens = np.zeros((3, max(count, least)), np.int64)
     tokens[2, count:], (packed, positions, targets) = IGNORED, tokens[:, :count]
