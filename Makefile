@@ -5,9 +5,10 @@ RUN := $(if $(HAS_TORCH),$(PYTHON),.venv/bin/python)
 READY := $(if $(HAS_TORCH),,.venv/ready)
 # Two files at a time. A given interpreter may lack pytest-xdist.
 WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
-NEWEST_TRITON := 3.9.0
+# One of each minor release after 3.6, oldest first.
+LATER_TRITONS := $(addprefix triton-,3.7.1 3.8.0 3.9.0)
 
-.PHONY: demo test sweeps lint newest-triton
+.PHONY: demo test sweeps lint later-tritons newest-triton $(LATER_TRITONS)
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
@@ -20,9 +21,12 @@ sweeps: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS:loadfile=load) -m sweep $(ARGS)
 
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
-newest-triton: $(READY) build/triton-$(NEWEST_TRITON)/ready
-	PYTHONPATH=build/triton-$(NEWEST_TRITON) OMP_NUM_THREADS=1 $(RUN) -m pytest \
-		tests/kernels/test_every_kernel.py
+later-tritons: $(LATER_TRITONS)
+
+newest-triton: $(lastword $(LATER_TRITONS))
+
+$(LATER_TRITONS): %: $(READY) build/%/ready
+	PYTHONPATH=build/$@ OMP_NUM_THREADS=1 $(RUN) -m pytest tests/kernels/test_every_kernel.py
 
 lint: $(READY)
 	$(RUN) -m ruff check .

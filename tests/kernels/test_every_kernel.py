@@ -1,4 +1,4 @@
-"""Every GPU kernel compiles. `make newest-triton` runs this file on a second Triton."""
+"""Every GPU kernel compiles. `make later-tritons` runs this file on each later release."""
 
 import re
 from pathlib import Path
