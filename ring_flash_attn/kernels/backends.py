@@ -43,16 +43,30 @@ def candidates(
 ) -> list[str]:
     """The named back end, or an error. For "auto", the fastest that can, and any spare."""
     found: list[str] = []
+    refusals: dict[str, str] = {}
     for candidate in [x for x in among if _TABLE[x].tried_on(device)] if name == "auto" else [name]:
         if isinstance(backend := _load(candidate), Exception):
-            refusal: str | None = f"does not load here ({backend})"
-            if name == "auto":
-                _warn_once(f"the {candidate!r} back end {refusal}; using a slower one")
-        elif (refusal := backend.refusal(device, shape, scoring, deterministic)) is None:
-            if name != "auto" or not _TABLE[candidate].may_step_down:
-                return [*(x for x in found if x not in _retired), candidate]
+            refusals[candidate] = f"does not load here ({backend})"
+        elif refusal := backend.refusal(device, shape, scoring, deterministic):
+            refusals[candidate] = refusal
+        elif name != "auto":
+            return [name]
+        elif candidate not in _retired:
             found.append(candidate)
-    raise ValueError(f"backend is {name!r}, which {refusal}; pass backend='auto'")
+            if not _TABLE[candidate].may_step_down:
+                _warn_if_slow(found[0], device, shape, refusals)
+                return found
+    raise ValueError(f"backend is {name!r}, which {refusals[name]}; pass backend='auto'")
+
+
+def _warn_if_slow(name: str, device: torch.device, shape: Shape, refusals: dict[str, str]) -> None:
+    if name != "torch":
+        for broken in (x for x in refusals if isinstance(_load(x), Exception)):
+            _warn_once(f"the {broken!r} back end {refusals[broken]}; using a slower one")
+    elif device.type != "cpu" and shape.dtype != torch.float64:
+        reasons = "; ".join(f"{x!r} {refusal}" for x, refusal in refusals.items())
+        reasons = reasons or f"no other runs on {device.type}"
+        _warn_once(f"using the slow 'torch' back end on {device}: {reasons}")
 
 
 def bind_first(names: Sequence[str], device: torch.device, bind: Callable[[str], T]) -> T:

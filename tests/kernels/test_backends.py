@@ -1,5 +1,6 @@
 """Which back end does what, and that every GPU kernel compiles and fits its card."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ring_flash_attn.kernels.interface import Scoring
 from ring_flash_attn.kernels.launch import Card
 from ring_flash_attn.planning.spec import Shape
 from tests.support.cases import Case, check
+from tests.support.vendor_stand_in import imitating
 
 pytest.importorskip("triton")
 
@@ -48,12 +50,13 @@ def choose(name, **call):
 
 @pytest.fixture
 def card(monkeypatch):
-    def install(capability, kib=99):
-        monkeypatch.setattr(backends.load("vendor"), "is_flash_attention_available", lambda: True)
-        for module in (backends, *map(backends.load, ("hopper", "vendor", "triton"))):
+    def install(capability, kib=99, fa4_on=None):
+        stack.enter_context(imitating(capability, kib, fa4_on))
+        for module in (backends, *map(backends.load, ("hopper", "triton"))):
             monkeypatch.setattr(module, "card", lambda _: Card(capability, 1, kib * 1024))
 
-    yield install
+    with contextlib.ExitStack() as stack:
+        yield install
     backends._retired.clear()
     backends._warn_once.cache_clear()
 
@@ -82,9 +85,13 @@ def test_other_cards_get_pytorchs_kernels_or_else_the_portable_ones(card, capabi
     assert choose("auto", softcap=30.0) == choose("auto", size=200) == "triton"
 
 
-def test_a_card_too_small_for_the_tiles_gets_plain_pytorch(card):
-    card((7, 5), kib=64)
-    assert choose("auto", dtype=FP16) == "torch"
+@pytest.mark.parametrize(
+    ("capability", "size", "expected"),
+    [((10, 0), 128, "vendor"), ((10, 0), 256, "triton"), ((12, 0), 64, "triton")],
+)
+def test_auto_avoids_what_flash_attention_4_would_refuse(card, capability, size, expected):
+    card(capability, kib=227, fa4_on="2.13.0")
+    assert choose("auto", size=size) == expected
 
 
 @pytest.mark.parametrize(("capability", "count"), [((9, 0), 1), ((8, 0), 0), ((10, 0), 0)])

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens
-from ring_flash_attn.kernels.vendor import bands
+from ring_flash_attn.kernels.tables import Tables
+from ring_flash_attn.kernels.vendor import bands, library
 from ring_flash_attn.planning.schedule import Attend
 from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spans import Block, Spans, Window
@@ -28,14 +29,15 @@ from tests.support.cases import (
     run_rank,
 )
 from tests.support.drawing import draw_call
-from tests.support.vendor_stand_in import standing_in, visible
+from tests.support.transports import Wrapper
+from tests.support.vendor_stand_in import ROCM, imitating, standing_in, visible
 
 VENDOR = Case(backend="vendor", dtype=torch.bfloat16)
 
 
-def assert_every_pair_once(spans, batch=1):
+def assert_every_pair_once(spans, work=None):
     counts = np.zeros((len(spans.first), spans.columns), int)
-    for launch in bands.launches(spans, batch):
+    for launch in bands.launches(spans, 1) if work is None else work:
         row, column = launch.rows.start, launch.columns.start
         for queries, keys in launch.lengths.T.tolist():
             mask = visible(queries, keys, launch.left, launch.right).numpy()
@@ -75,9 +77,10 @@ def test_any_spans_are_covered_exactly_once(runs, width, most_layers, batch):
     first, stop, repeats = np.array(runs, np.int32).T
     first, stop = (x.repeat(repeats).cumsum(dtype=np.int32) for x in (first, stop))
     stop = np.maximum(first, stop + width)
+    spans = Spans(first, stop, int(stop[-1]) + 2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bands, "MOST_LAYERS", most_layers)
-        assert_every_pair_once(Spans(first, stop, int(stop[-1]) + 2), batch)
+        assert_every_pair_once(spans, bands.launches(spans, batch))
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
@@ -86,6 +89,13 @@ def test_a_rings_blocks_are_covered_exactly_once(kind, window):
     layout = make_layout(kind, [0, 1, 2, 90, 90, 97, 160], 3)
     for block in ring_blocks(layout, Window.of(False, window)):
         assert_every_pair_once(block.spans)
+        apart = [x for launch in bands.launches(block.spans, 1) for x in bands.squares(launch)]
+        assert_every_pair_once(block.spans, apart)
+        for x in apart:
+            assert x.lengths.shape[1] == 1
+            assert x.left == x.right == -1 or (
+                x.longest[0] == x.longest[1] and not x.left * x.right
+            )
 
 
 @pytest.mark.parametrize("kind", ["per_document", "zigzag", "striped"])
@@ -118,13 +128,22 @@ def test_a_mask_that_is_no_band_takes_few_launches():
     assert len(bands.launches(next(blocks_of(layout, Window.of(True), route, [3])).spans, 1)) <= 16
 
 
-def run_standing_in(group, case, capability):
-    with standing_in(capability) as launched:
-        return run_rank(group, case), launched
+def test_rocm_warns_of_a_mask_that_takes_thousands_of_launches():
+    layout, q = make_layout("striped", [0, 4400], 4), torch.empty(1, 1100, 1, 8)
+    gathered = next(blocks_of(layout, Window.of(True), Route("allgather", heads=1), [3]))
+    with imitating(ROCM), pytest.warns(RuntimeWarning, match="strategy='ring'") as caught:
+        for block in (gathered, *ring_blocks(layout, Window.of(True))):
+            library.work(block.spans, q, Tables(q.device))
+    assert len(caught) == 1
 
 
-def check_standing_in(gloo, case, capability=(8, 0)):
-    parts, launched = zip(*gloo.run(case.world, run_standing_in, case, capability), strict=True)
+def run_standing_in(group, case, *machine):
+    with standing_in(*machine) as launched:  # A wrapper keeps each machine's plans apart.
+        return run_rank(group, case, Wrapper if machine else None), launched
+
+
+def check_standing_in(gloo, case, *machine):
+    parts, launched = zip(*gloo.run(case.world, run_standing_in, case, *machine), strict=True)
     assert_accurate(case, join(case.make_layout(), parts))
     return launched
 
@@ -137,14 +156,42 @@ def drawn_cases(seed, count, longest, **fixed):
             size=rng.choice([8, 40, 64, 128, 256]),
             kv_heads=rng.choice([1, 2, 4]),
             sinks=rng.random() < 0.3,
-            **fixed,
         )
-        yield draw_call(rng, kernel, [1, 2, 2, 3, 4], longest)
+        yield draw_call(rng, kernel.but(**fixed), [1, 2, 2, 3, 4], longest)
 
 
 def test_drawn_cases_match_the_reference(gloo):
     for case in drawn_cases(0, 60, 90):
         check_standing_in(gloo, case)
+
+
+OTHER_KERNELS = {
+    "rocm": (ROCM,),
+    "fa4 without windows": ((10, 0), "2.11.0"),
+    "fa4": ((10, 0), "2.13.0"),
+    "blackwell": ((10, 0),),
+}
+
+
+@pytest.mark.parametrize("machine", OTHER_KERNELS)
+@pytest.mark.parametrize("window", [(-1, 0), (9, 0), (21, 5)])
+def test_other_kernels_match_the_reference(gloo, machine, window):
+    case = VENDOR.but(lengths=(48, 1, 23), world=3, batch=2, causal=False, window=window)
+    check_standing_in(gloo, case.but(strategy="direct", stages=1), *OTHER_KERNELS[machine])
+
+
+@pytest.mark.parametrize("machine", OTHER_KERNELS)
+@pytest.mark.sweep
+def test_drawn_cases_match_the_reference_on_other_kernels(gloo, machine):
+    for case in drawn_cases(2, 40, 90, size=32):
+        check_standing_in(gloo, case, *OTHER_KERNELS[machine])
+
+
+@pytest.mark.parametrize(("capability", "kernel"), [((9, 0), "flash"), ((10, 0), "cudnn")])
+def test_on_blackwell_cudnn_takes_a_document_over_gathered_keys(gloo, capability, kernel):
+    case = VENDOR.but(lengths=(64,), world=2, layout="contiguous", strategy="allgather")
+    launched = check_standing_in(gloo, case, capability)[1]
+    assert launched and all(kernel in name for name in launched)
 
 
 @pytest.mark.parametrize(("capability", "kernel"), [((8, 9), "flash"), ((9, 0), "cudnn")])

@@ -5,12 +5,14 @@ They have those kernels' demands and oddities, and record their launches.
 
 import contextlib
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.torch_version import TorchVersion
 
-from ring_flash_attn.kernels import vendor
 from ring_flash_attn.kernels.launch import Card
+from ring_flash_attn.kernels.vendor import library
 
 aten = torch.ops.aten
 
@@ -20,9 +22,16 @@ def visible(queries, keys, left, right):
     return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
 
 
-def _sequences(q, k, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right):
+def _sequences(
+    q, k, cu_q, cu_k, max_q, max_k, causal, window_size_left=None, window_size_right=None
+):
     """Each sequence's rows, columns and mask."""
-    left, right = (-1 if x >= max_k else x for x in (window_size_left, window_size_right))
+    sides = window_size_left, window_size_right
+    assert -1 not in sides  # Some implementations take it for a bound.
+    left, right = (-1 if x is None or x >= max_k else x for x in sides)
+    if torch.version.hip:  # Only what all its releases agree on.
+        assert cu_q is None
+        assert sides == (None, None) or (causal and sides[1] == 0 and max_q == max_k)
     right = 0 if causal else max_k if left >= 0 > right else right
     if cu_q is not None:
         assert cu_q.dtype == cu_k.dtype == torch.int32 and max_q > 1
@@ -52,6 +61,8 @@ def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, p, causal, debug, *, scale
 
 def _flash_backward(dout, q, k, v, out, lse, *rest, scale, **window):
     assert lse.is_contiguous()
+    if library.current_flash_attention_impl() == "FA4" and torch.__version__ < "2.13":
+        assert all(side is None for side in window.values())
     dtype, kv_heads = q.dtype, k.shape[-2]
     sequences = _sequences(q, k, *rest[:4], rest[5], **window)
     dout, q, k, v, out = _heads_first(q.shape[-2], dout, q, k, v, out)
@@ -84,22 +95,44 @@ _KERNELS = {
 }
 
 
+ROCM = (0, 0)  # The capability that `card` reports there.
+
+
 @contextlib.contextmanager
-def standing_in(capability=(8, 0)):
+def imitating(capability, kib=163, fa4_on=None):
+    """PyTorch's answers on such a card. `fa4_on` is a release with FlashAttention-4 switched on."""
+    answers = {
+        "card": lambda _: Card(capability, 1, kib * 1024),
+        "can_use_flash_attention": bool,
+        "current_flash_attention_impl": lambda: fa4_on and "FA4",
+        "cuda": SimpleNamespace(
+            is_flash_attention_available=lambda: True,
+            preferred_rocm_fa_library=lambda: torch._C._ROCmFABackend.AOTriton,
+        ),
+    }
+    with (
+        mock.patch.multiple(library, **answers),
+        mock.patch.object(torch.version, "hip", "7.1.0" if capability == ROCM else None),
+        mock.patch.object(torch, "__version__", TorchVersion(fa4_on or torch.__version__)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def standing_in(capability=(8, 0), fa4_on=None):
     """Yields the names of the kernels launched. They go through PyTorch's own argument checks."""
     launched = []
 
     def recording(name):
         return lambda *args, **options: launched.append(name) or _KERNELS[name](*args, **options)
 
-    card = {"card": lambda _: Card(capability, 1, 163 * 1024)}
     with (
-        torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.multiple(vendor, **card, is_flash_attention_available=lambda: True),
-        mock.patch.multiple(vendor.library, **card, can_use_cudnn_attention=bool, _ROUND=8),
+        torch.library._scoped_library("aten", "IMPL") as operators,
+        imitating(capability, fa4_on=fa4_on),
+        mock.patch.multiple(library, can_use_cudnn_attention=bool, _ROUND=8),
     ):
         for name in _KERNELS:
-            library.impl(name, recording(name), "CPU")
+            operators.impl(name, recording(name), "CPU")
         yield launched
 
 

@@ -4,14 +4,17 @@ The queries of one K/V head of one batch row are numbered `token * group + membe
 `member` counts the query heads that share the K/V head. A query fills `slots` with chunks.
 """
 
-from typing import NamedTuple, Protocol
+import importlib
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from ...planning.chunks import Pieces
 from ...planning.spans import Spans
-from ..interface import Operands
+from ...planning.spec import Shape
+from .. import backends
+from ..interface import Operands, Scoring
 from ..tables import Tables
 
 
@@ -72,3 +75,11 @@ class Sparse(Protocol):
 
     def backward(self, x: Operands, task: Task) -> None:
         """Add to three wide gradients, of which `dq` lacks the factor `scale`."""
+
+
+def choose(dense: str, device: torch.device, shape: Shape, scoring: Scoring) -> Sparse:
+    """Those that go with a dense back end. `vendor` also runs where our Triton kernels cannot."""
+    names = "triton", "torch"
+    name = dense if dense in names else "auto"
+    name = backends.candidates(name, device, shape, scoring, True, among=names)[0]
+    return cast(Sparse, importlib.import_module(f".{name}", __package__))
