@@ -29,7 +29,7 @@ from ring_flash_attn import Layout
 from ring_flash_attn.comm.transport import transport_of
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
-from ring_flash_attn.planning.schedule import Attend, Move
+from ring_flash_attn.planning.schedule import Attend
 from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import STRATEGIES, Shape, Spec
@@ -69,10 +69,11 @@ def plan_once(kind: str, strategy: str, boundaries: Any, world: int, left: int =
     spec = Spec(layout, Window.of(True, (left, 0)), SHAPE, strategy)
     route = routes.choose(spec, Cluster(tuple(rank // 8 for rank in range(world))))
     share = Share(spec, route, world // 2)
-    steps = [x for backward in (False, True) for x in schedule(route, SHAPE, Pass(backward)).steps]
-    indices = {y.through for x in steps if type(x.op) is Move for z in x.op.sums for y in z.terms}
-    held = [share.index(index) for index in indices if index]
-    held += [share.block(x.op.keys) for x in steps if type(x.op) is Attend]
+    held: list[object] = []
+    for backward in (False, True):
+        found = schedule(route, SHAPE, Pass(backward))
+        held += [share.block(x.op.keys) for x in found.steps if type(x.op) is Attend]
+    held += [share.index(index) for index in found.indices]
     return share
 
 

@@ -4,9 +4,8 @@ Tensors are `[batch, tokens, heads, head_dim]`, but `lse` and `delta` `[batch, h
 Those two and all outputs are contiguous, and other inputs are `readable`.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -101,13 +100,7 @@ class Kernels:
 
     def move(self, sums: Sequence[Sum]) -> Launch | None:
         some = tuple(x for x in sums if math.prod(x.target.shape) and not _changes_nothing(x))
-        return _move(self.backend.move, self.tables.device, some) if some else None
-
-
-@functools.lru_cache(512)
-def _move(bind: Callable[..., Launch], device: torch.device, sums: tuple[Sum, ...]) -> Launch:
-    """A move holds nothing of a pack but its sizes, which often come again."""
-    return bind(sums)
+        return self.backend.move(some) if some else None
 
 
 def for_one_member(x: Ref) -> Ref:

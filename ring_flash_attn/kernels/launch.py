@@ -16,7 +16,7 @@ Launch = Callable[[Memory], object]
 P = ParamSpec("P")
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(slots=True)
 class Ref:
     """Stands for a view of a buffer. Strides and `offset` are in elements."""
 

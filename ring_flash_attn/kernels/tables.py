@@ -1,6 +1,7 @@
 """Device copies of a plan's arrays, made once and without waiting for the device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..planning.boundaries import Array
+from ..planning.fields import ALIGNMENT
 from ..planning.spans import Block, Spans, Tiling
 
 T = TypeVar("T")
@@ -55,7 +57,12 @@ class Tables:
         return self._made[key]
 
     def upload(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
-        return self.derive(key, lambda: self._send(make()))
+        return self.derive(key, lambda: self._send(make())[0])
+
+    def upload_each(self, keys: Sequence[T], make: Callable[[T], Array]) -> list[Tensor]:
+        if new := [key for key in keys if key not in self._made]:
+            self._made.update(zip(new, self._send(*map(make, new)), strict=True))
+        return [self._made[key] for key in keys]
 
     def tiling(self, spans: Spans, size: int) -> Tiling:
         return self.derive((spans, size), lambda: spans.tiled(size))
@@ -63,27 +70,29 @@ class Tables:
     def work(self, spans: Spans, size: int, skip_idle: bool) -> tuple[Tensor, Tensor, int]:
         """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch."""
         table, busy, edges = self.tiling(spans, size)
-
-        def send() -> tuple[Tensor, Tensor]:  # A copy costs the host as much as three launches.
-            both = self._send(np.concatenate([edges, table], axis=None, dtype=np.int32))
-            return both[edges.size :].view(table.shape), both[: edges.size].view(edges.shape)
-
-        return *self.derive((spans, size, "work"), send), busy if skip_idle else len(table)
+        on_device = self.derive((spans, size, "work"), lambda: self._send(table, edges))
+        return on_device[0], on_device[1], busy if skip_idle else len(table)
 
     def global_indices(self, block: Block) -> tuple[Tensor, Tensor]:
         """Where the block's queries and keys lie in the pack, as int32."""
         queries = self.upload("queries", lambda: block.queries.token.astype(np.int32))
         return queries, self.upload(block, lambda: block.keys)
 
-    def _send(self, array: Array) -> Tensor:
-        host = torch.from_numpy(np.ascontiguousarray(array))
-        if self._copied is None:
-            return host.to(self.device)
-        if torch.cuda.is_current_stream_capturing():
+    def _send(self, *arrays: Array) -> list[Tensor]:
+        """In one copy, since each costs the host as much as several launches."""
+        if capturing(self.device):
             raise RuntimeError(
                 "this call's plan is not on the GPU yet; run the same call once before capturing it"
             )
+        *starts, size = accumulate((x.nbytes + -x.nbytes % ALIGNMENT for x in arrays), initial=0)
         # A copy from pageable memory would wait for the stream.
-        self._copies.append(host.pin_memory().to(self.device, non_blocking=True))
-        self._copied.record(torch.cuda.current_stream(self.device))
-        return self._copies[-1]
+        host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu)
+        for x, start in zip(arrays, starts, strict=True):
+            np.ndarray(x.shape, x.dtype, host.numpy(), start)[...] = x
+        self._copies.append(copy := host.to(self.device, non_blocking=self._on_gpu))
+        if self._on_gpu:
+            self._copied.record(torch.cuda.current_stream(self.device))
+        return [
+            copy[start : start + x.nbytes].view(getattr(torch, x.dtype.name)).view(x.shape)
+            for x, start in zip(arrays, starts, strict=True)
+        ]

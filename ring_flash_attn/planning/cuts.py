@@ -53,13 +53,18 @@ class Cut:
         """The runs inside these non-empty ranges, tagged with their owners."""
         return self._runs(*self._pieces(some))
 
-    def sample(self, some: Ranges) -> tuple[Ranges, Array, Array]:
+    def sample(self, some: Ranges, most: float = np.inf) -> tuple[Ranges, Array, Array]:
         """Like `within`, but where a band goes round the ranks many times, only its middle lap.
 
-        Also returns how many runs each one stands for, and the tag of its range in `some`.
+        Past `most` runs, it leaves out bands. Also returns how many laps each run stands for, and
+        the tag of its range in `some`.
         """
         pieces, band, at, runs = self._pieces(some)
         world, listed = self.world_size, np.minimum(runs, self.world_size)
+        if (total := listed.sum()) > most:
+            # By the golden ratio, since every n-th band could be the same one of each document.
+            nth = np.arange(len(band)) - np.searchsorted(pieces.tag, pieces.tag)
+            listed *= nth * 40_503 % 2**16 * total < most * 2**16
         found = self._runs(pieces, band, at + (runs - listed) // (2 * world) * world, listed)
         laps = -(ranges(-runs, listed) // world)
         return found, laps, pieces.tag.repeat(listed)

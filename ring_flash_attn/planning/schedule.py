@@ -68,8 +68,15 @@ Op: TypeAlias = Move | Delta | Attend | Exchange | Wait
 
 class Step(NamedTuple):
     op: Op
-    allocate: list[str]  # Before the op.
+    allocate: Fields  # Before the op, by buffer.
     free: list[str]  # After it.
+
+    def sizes(self) -> list[Rows | Index]:
+        """What the sizes of its tensors and indices depend on."""
+        sums = self.op.sums if isinstance(self.op, Move) else ()
+        indices = (term.through for x in sums for term in x.terms if term.through)
+        rows = (x.rows for x in (*fields(self.op), *self.allocate.values()))
+        return list(dict.fromkeys([*rows, *indices]))
 
 
 class Schedule:
@@ -85,10 +92,10 @@ class Schedule:
         for op in _joined(ops):
             for wait in [wait for wait in flying if _clash(wait, op)]:
                 flying.remove(wait)
-                self.steps.append(Step(wait, [], []))
+                self.steps.append(Step(wait, {}, []))
             if isinstance(op, Exchange):
                 flying.append(Wait(op, len(self.steps)))
-            self.steps.append(Step(op, [], []))
+            self.steps.append(Step(op, {}, []))
 
         used = (x for step in self.steps for x in fields(step.op) if x.buffer not in given)
         self.buffers = {x.buffer: x for x in used} | results
@@ -98,10 +105,14 @@ class Schedule:
             for name in reads(step.op) | writes(step.op):
                 first.setdefault(name, step)
                 last[name] = step
-        for name in self.buffers:
-            first.get(name, self.steps[-1]).allocate.append(name)
+        for name, x in self.buffers.items():
+            first.get(name, self.steps[-1]).allocate[name] = x
             if name not in results:
                 last[name].free.append(name)
+        self.sizes = [step.sizes() for step in self.steps]
+        sizes = dict.fromkeys(x for some in self.sizes for x in some)
+        self.rows = [x for x in sizes if isinstance(x, Rows)]
+        self.indices = [x for x in sizes if isinstance(x, Index)]
 
 
 def fields(op: Op) -> list[Field]:

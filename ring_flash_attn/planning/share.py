@@ -24,7 +24,7 @@ class Share(Traffic):
         super().__init__(spec, route.team, np.array([rank]))
         self.route, self.rank, self.member = route, rank, rank % route.team
         self.boundaries = spec.layout._boundaries
-        self.held = self.cut.held(self.ranks - self.member, route.team)
+        self.held = self.cut.held(self.ranks - self.member, route.team).merged()
         self.queries = queries or Queries.of(self.held.tokens(), self.boundaries, spec.window)
         self._blocks: dict[Rows, Block] = {}
         if route.strategy == "direct":

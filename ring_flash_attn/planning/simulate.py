@@ -5,14 +5,13 @@ and its transfers'. Arrays have a line for each rank of the Survey.
 """
 
 import functools
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .boundaries import Array
 from .cluster import Cluster
-from .fields import OWN, Link, Rows
+from .fields import OWN, Link
 from .schedule import Attend, Exchange, Schedule, Wait, fields
 from .spec import Route
 from .strategies import Pass, schedule
@@ -46,16 +45,15 @@ def is_collective(link: Link, route: Route, world: int) -> bool:
 
 
 class _Ledger(NamedTuple):
-    """A Schedule's bytes, for any numbers of rows. An entry is a line of `rows`, and bytes."""
+    """A Schedule's bytes, for any numbers of rows. An entry is a line of its `rows`, and bytes."""
 
-    rows: list[Rows]
     held: tuple[Array, Array]  # An entry for each allocation and release, in order.
     moved: tuple[Array, Array, Array]  # The step too, for each tensor that is read or written.
 
 
 @functools.lru_cache(256)
 def _ledger(plan: Schedule, batch: int) -> _Ledger:
-    lines: dict[Rows, int] = defaultdict(lambda: len(lines))
+    lines = {rows: line for line, rows in enumerate(plan.rows)}
     held, moved = [], []
     for place, (op, allocate, free) in enumerate(plan.steps):
         for sign, names in ((1, allocate), (-1, free)):
@@ -63,7 +61,7 @@ def _ledger(plan: Schedule, batch: int) -> _Ledger:
         for x in fields(op):
             size = batch * x.members * len(x.heads) * x.dim * x.dtype.itemsize
             moved.append((lines[x.rows], size, place))
-    return _Ledger(list(lines), tuple(np.array(held).T), tuple(np.array(moved).T))
+    return _Ledger(tuple(np.array(held).T), tuple(np.array(moved).T))
 
 
 class Simulator:
@@ -73,7 +71,7 @@ class Simulator:
         self.passes = [schedule(route, spec.shape, task) for task in tasks]
         self._ledgers = [_ledger(plan, spec.shape.batch) for plan in self.passes]
         count = functools.partial(survey.count, stages=route.stages)
-        self._counts = [np.array([*map(count, ledger.rows)]) for ledger in self._ledgers]
+        self._counts = [np.array([*map(count, plan.rows)]) for plan in self.passes]
 
     def memory(self) -> Array:
         """The backward's peak, in bytes beyond q, k, v, out and dout."""

@@ -90,6 +90,8 @@ class Queries(NamedTuple):
 
 def count_below(tokens: Array, *limits: Array) -> list[Array]:
     """`np.searchsorted` as int32, for limits from 0 that never fall. One search for each run."""
+    if len(tokens) and tokens[-1] - tokens[0] == len(tokens) - 1:
+        return [(x - tokens[0]).clip(0, len(tokens)).astype(np.int32, copy=False) for x in limits]
     rows = np.concatenate([[0], np.flatnonzero(tokens[1:] - tokens[:-1] != 1) + 1])[: len(tokens)]
     # A limit in or after a run is so far ahead of its count, which stops at the run's end.
     first, found = tokens[rows], []
@@ -138,19 +140,20 @@ class Spans:
 
     def tiled(self, size: int) -> "Tiling":
         """Cut the rows into tiles of `size`."""
-        rows = len(self.first)
-        edges = np.zeros((2, -(-rows // size) * size), np.int32)
-        sees = self.stop > self.first
-        edges[0, :rows], edges[1, :rows] = self.first * sees, self.stop * sees
-        first, stop = edges.reshape(2, -1, size)
+        rows, tiles = len(self.first), -(-len(self.first) // size)
+        edges, sees = np.zeros((tiles * size, 2), np.int32), np.zeros((tiles, size), bool)
+        live = np.greater(self.stop, self.first, out=sees.reshape(-1)[:rows])
+        for column, edge in zip(edges.T, (self.first, self.stop), strict=True):
+            np.multiply(edge, live, out=column[:rows])
 
-        end = stop.max(1)
-        start = np.minimum(np.where(stop > 0, first, self.columns).min(1), end)
-        row = np.arange(len(end), dtype=np.int32) * size
-        table = np.stack([row, start, end, first.max(1), stop.min(1)], axis=1)
+        # Since spans never fall, a tile's first and last rows that see anything say all.
+        row = np.arange(tiles, dtype=np.int32) * size
+        start, clear_stop = edges[row + sees.argmax(1)].T
+        clear_start, end = edges[row + (size - 1 - sees[:, ::-1].argmax(1))].T
+        table = np.stack([row, start, end, clear_start, clear_stop * sees.all(1)], axis=1)
         # Programs start in table order, so the short ones fill the gaps of the last wave.
         table = table[np.argsort(start - end, kind="stable")]
-        return Tiling(table, int(np.count_nonzero(end)), np.stack(list(edges), 1))
+        return Tiling(table, int(np.count_nonzero(end)), edges)
 
 
 class Tiling(NamedTuple):

@@ -144,11 +144,9 @@ class Survey(Traffic):
         np.minimum.at(first, seen.tag, seen.first)
         np.maximum.at(stop, seen.tag, seen.stop)
 
-        # An estimate takes every n-th range that a team sees, and scales up what it finds there.
-        runs = np.minimum(seen.length, 2 * self.world).sum()
-        every = 1 if exact else 1 + runs // (len(looked) * (_SAMPLE_RUNS + 8 * self.world))
-        nth = np.arange(len(seen.tag)) - np.searchsorted(seen.tag, seen.tag)
-        runs, laps, line = self.cut.sample(seen.take(nth % every == 0))
+        # An estimate takes some of what a team sees, and scales up what it finds there.
+        most = np.inf if exact else len(looked) * (_SAMPLE_RUNS + 8 * self.world)
+        runs, laps, line = self.cut.sample(seen, most)
         cell = line * teams + (looked[line] - runs.tag // self.team) % teams
         found = []
         for measure in (lambda x: x.length, lambda x: TILE * _overlap(x, tiles)):

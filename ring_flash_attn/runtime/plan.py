@@ -84,7 +84,8 @@ class Plan:
 
         def bind(backend: str) -> _Bound:
             binder = Binder(share, self.kernels(backend), scoring, self.transport, examples)
-            return binder.bind(steps), binder.indices, unreadable
+            program = binder.bind(steps)
+            return program, {str(name): x for name, x in binder.indices.items()}, unreadable
 
         return backends.bind_first(self.request.backends, self.tables.device, bind)
 

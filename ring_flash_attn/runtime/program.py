@@ -14,7 +14,8 @@ from ..comm.transport import Transfer, Transport
 from ..kernels.interface import Kernels, Operands, Scoring, Sum, Term
 from ..kernels.launch import Launch, Memory, Ref, reader
 from ..planning import schedule as ops
-from ..planning.fields import Field, Rows
+from ..planning.cache import Cache
+from ..planning.fields import Field, Index, Rows
 from ..planning.share import Share
 from ..planning.simulate import is_collective
 from ..planning.spec import accum_dtype
@@ -27,6 +28,9 @@ class Instruction(NamedTuple):
     launch: Launch | None
     free: list[str]
     label: str
+
+
+_by_sizes: Cache[Instruction] = Cache(1024)  # A new pack has many of the last one's sizes.
 
 
 def execute(program: list[Instruction], memory: Memory) -> None:
@@ -62,26 +66,42 @@ class Binder:
         self.share, self.kernels, self.scoring = share, kernels, scoring
         self.transport, self.given, self.shape = transport, given, share.spec.shape
         self.count: Callable[[Rows], int] = functools.cache(share.rows)
-        self.indices: Memory = {}  # What the program needs in a call's memory, besides its tensors.
+        self.indices: dict[Index, Tensor] = {}  # A call's memory needs these too, by `str`.
+        self.name = f"ring_flash_attn {'backward' if 'dout' in given else 'forward'}"
 
     def bind(self, schedule: ops.Schedule) -> list[Instruction]:
-        program, steps, kernels = [], schedule.steps, itertools.count()
-        name = f"ring_flash_attn {'backward' if 'dout' in schedule.given else 'forward'}"
-        for place, (op, allocate, free) in enumerate(steps):
-            label = f"{name} {type(op).__name__.lower()}"
-            if isinstance(op, ops.Exchange):
-                launch = self.exchange(op, place, isinstance(steps[place + 1].op, ops.Attend))
-            elif isinstance(op, ops.Wait):
-                launch = functools.partial(_wait, op.place)
+        tables, steps, kernels = self.kernels.tables, schedule.steps, itertools.count()
+        uploaded = tables.upload_each(schedule.indices, self.share.index)
+        self.indices = dict(zip(schedule.indices, uploaded, strict=True))
+        sizes: dict[Rows | Index, object] = {x: self.count(x) for x in schedule.rows}
+        sizes |= {index: x.shape for index, x in self.indices.items()}
+        setting = schedule, self.kernels.backend, tables.device, self.transport.name
+        tensors = self.scoring.scale, *(x.stride() for x in self.given.values())
+
+        program = []
+        for place, step in enumerate(steps):
+            key = setting, tensors, place, *map(sizes.get, schedule.sizes[place])
+            x = _by_sizes.get(key, functools.partial(self.instruction, step))
+            if isinstance(op := step.op, ops.Exchange):
+                before_kernel = isinstance(steps[place + 1].op, ops.Attend)
+                x = x._replace(launch=self.exchange(op, place, before_kernel))
             elif isinstance(op, ops.Attend):
-                launch, label = self.attend(op), f"{name} step {next(kernels)}"
-            elif isinstance(op, ops.Delta):
-                launch = self.kernels.delta(self.operands(op.fields))
-            else:
-                launch = self.kernels.move([self.sum(x) for x in op.sums])
-            makers = [(x, self.allocator(schedule.buffers[x])) for x in allocate]
-            program.append(Instruction(makers, launch, free, label))
+                x = x._replace(launch=self.attend(op), label=f"{self.name} step {next(kernels)}")
+            program.append(x)
         return program
+
+    def instruction(self, step: ops.Step) -> Instruction:
+        """With a launch only if that depends on nothing of the pack but the step's sizes."""
+        op = step.op
+        launch: Launch | None = None
+        if isinstance(op, ops.Wait):
+            launch = functools.partial(_wait, op.place)
+        elif isinstance(op, ops.Delta):
+            launch = self.kernels.delta(self.operands(op.fields))
+        elif isinstance(op, ops.Move):
+            launch = self.kernels.move([self.sum(x) for x in op.sums])
+        makers = [(name, self.allocator(x)) for name, x in step.allocate.items()]
+        return Instruction(makers, launch, step.free, f"{self.name} {type(op).__name__.lower()}")
 
     def allocator(self, x: Field) -> Callable[[Tensor], Tensor]:
         rows, batch, dtype = self.count(x.rows), self.given["q"].shape[:-3], x.dtype
@@ -140,8 +160,7 @@ class Binder:
         def term(source: Field, index: Any) -> Term:
             if index is None:
                 return Term(self.ref(source))
-            table = self.kernels.tables.upload(index, lambda: self.share.index(index))
-            self.indices[name := str(index)] = table
+            name, table = str(index), self.indices[index]
             return Term(self.ref(source), Ref(name, torch.int32, (*table.shape,), table.stride()))
 
         scale = self.scoring.scale if x.scaled else 1.0

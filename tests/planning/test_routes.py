@@ -11,6 +11,7 @@ from ring_flash_attn import Layout
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import RATES_VARIABLE, Cluster, Rates
 from ring_flash_attn.planning.routes import choose
+from ring_flash_attn.planning.cuts import Cut
 from ring_flash_attn.planning.simulate import Simulator
 from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import STRATEGIES, Route, Shape, Spec
@@ -142,3 +143,12 @@ def test_auto_logs_its_reason(caplog):
 )
 def test_a_team_never_leaves_its_machine(kv_heads, hosts, size):
     assert Cluster(hosts).team(kv_heads) == size
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_an_estimate_looks_at_few_runs_even_where_a_rank_sees_one_long_range(causal, monkeypatch):
+    layout, listed, sample = Layout.zigzag(range(0, 64 * 4000 + 1, 64), 64), [], Cut.sample
+    monkeypatch.setattr(Cut, "sample", lambda *x: listed.append(y := sample(*x)) or y)
+    survey = Survey(Spec(layout, Window.of(causal), LLAMA))
+    assert sum(len(laps) for _, laps, _ in listed) < 20_000  # The last rank sees 256,000.
+    assert survey.received[-1] == pytest.approx(4000, rel=0.02)
