@@ -1,15 +1,17 @@
 """The unsharded inputs of `check`: drawn at random, or read from a user's file."""
 
 import argparse
+import os
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..planning.boundaries import read_boundaries
-from .words import DTYPES
+from ..planning.limits import MAX_TOKENS
+from .words import DTYPES, check_memory
 
 # Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
 _LENGTHS = {"cuda": (144, 1104, 2784), "cpu": (48, 144, 288)}
@@ -42,25 +44,47 @@ def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> 
         try:
             x = _read(args.input, DTYPES.get(args.dtype))
             boundaries = _boundaries(x.get("cu_seqlens"), lengths, x["q"].shape[1])
+            values = 2 * sum(x[name].numel() for name in ("q", "v"))
+            _check_size(values, x["q"].dtype, device, "checking it", "save fewer tokens or heads")
         except ValueError as error:
             raise ValueError(f"--input {args.input}: {error}") from None
     else:
         lengths = lengths or [n + -n % (2 * world_size) for n in _LENGTHS[device.type]]
-        boundaries = read_boundaries([0, *accumulate(lengths)]).tolist()
-        heads, size = args.heads or 5, args.head_size or 128
+        batch, heads, size = args.batch or 1, args.heads or 5, args.head_size or 128
         counts = {"q": heads, "k": args.kv_heads or heads, "v": args.kv_heads or heads}
+        dtype, tokens = DTYPES[args.dtype or "bf16"], sum(lengths)
+        _check_size(
+            2 * batch * tokens * (heads + counts["k"]) * size,
+            dtype,
+            device,
+            f"checking {batch} x {tokens:,} tokens with {heads}/{counts['k']} heads of {size}",
+            "pass smaller --documents, --batch, --heads, --kv-heads or --head-size",
+        )
+        boundaries = read_boundaries([0, *accumulate(lengths)], "--documents").tolist()
         x = {
-            name: torch.randn(args.batch or 1, sum(lengths), count, size, generator=generator)
+            name: torch.randn(batch, tokens, count, size, generator=generator).to(dtype)
             for name, count in counts.items()
         }
-        x = {name: drawn.to(DTYPES[args.dtype or "bf16"]) for name, drawn in x.items()}
 
     q, k, v = (x[name] for name in _REQUIRED)
     if "dout" not in x:
         x["dout"] = torch.randn(*q.shape[:3], v.shape[3], generator=generator).to(q.dtype)
     scale = x["scale"].item() if "scale" in x else None
-    mask = args.causal, tuple(args.window), args.moba and tuple(args.moba)
+    # Any larger size means the same, and would overflow in the reference.
+    window, moba = (tuple(min(n, MAX_TOKENS) for n in x) for x in (args.window, args.moba or ()))
+    mask: Any = args.causal, window, moba or None
     return Problem(q, k, v, x["dout"], boundaries, scale, *mask)
+
+
+def _check_size(
+    values: int, dtype: torch.dtype, device: torch.device, what: str, remedy: str
+) -> None:
+    """`values` counts q, k, v and dout. The results have as many."""
+    # Every rank draws the whole problem. The first also holds all results, and compares in fp64.
+    held = values * dtype.itemsize * (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 1)
+    check_memory(held + 16 * values * (device.type == "cpu"), what, remedy)
+    if device.type == "cuda":
+        check_memory((16 + 2 * dtype.itemsize) * values, what, remedy, device)
 
 
 def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
@@ -129,8 +153,11 @@ def _boundaries(saved: Tensor | None, lengths: list[int] | None, tokens: int) ->
     if saved is not None and lengths:
         raise ValueError("it has cu_seqlens of its own; leave out --documents")
     given = [0, *accumulate(lengths or [tokens])] if saved is None else saved
+    if lengths and sum(lengths) != tokens:
+        raise ValueError(f"q has {tokens} tokens, but --documents covers {sum(lengths)}; cover all")
     boundaries = read_boundaries(given).tolist()
     if boundaries[-1] != tokens:
-        source = "--documents" if lengths else "cu_seqlens"
-        raise ValueError(f"q has {tokens} tokens, but {source} covers {boundaries[-1]}; cover all")
+        raise ValueError(
+            f"q has {tokens} tokens, but cu_seqlens covers {boundaries[-1]}; cover all"
+        )
     return boundaries

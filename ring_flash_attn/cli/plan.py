@@ -27,6 +27,7 @@ LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
 STRATEGIES = CHOICES[1:]
 _NEAR = 1.03  # The model cannot tell times this close apart.
 _MIB = 2**20
+_SMALLER = "pass fewer tokens or documents, or another --layout"
 
 
 class Option(NamedTuple):
@@ -82,7 +83,17 @@ def main(args: argparse.Namespace) -> int:
     shape, window = _shape(args), Window.of(args.causal, args.window)
     draw = _plotter(args.plot) if args.plot else None
 
-    options = _options(args, [0, *accumulate(lengths)], window, shape)
+    if sum(lengths) * shape.batch * shape.heads * shape.head_dim * args.world_size > 2**57:
+        raise ValueError(
+            f"{sum(lengths):,} tokens with --batch {shape.batch} and --heads {shape.heads} make "
+            "more bytes than 64 bits can count; pass a smaller workload"
+        )
+    try:
+        options = _options(args, [0, *accumulate(lengths)], window, shape)
+    except MemoryError:
+        raise ValueError(
+            f"planning {sum(lengths):,} tokens ran out of memory; {_SMALLER}"
+        ) from None
     best = recommend(options)
     if args.json:
         records = [_record(option) for option in options]
@@ -109,9 +120,14 @@ def _options(
 ) -> list[Option]:
     hosts = tuple(rank // args.ranks_per_host for rank in range(args.world_size))
     cluster, options = Cluster(hosts, Rates(args.tflops, args.link, args.network, args.peer)), []
+    layouts = {}
     for name in dict.fromkeys(args.layout):
         mask = (args.causal, args.window) if name == "balanced" else ()
-        spec = Spec(getattr(Layout, name)(boundaries, args.world_size, *mask), window, shape)
+        layouts[name] = getattr(Layout, name)(boundaries, args.world_size, *mask)
+        what = f"planning {boundaries[-1]:,} tokens on the {name} layout"
+        words.check_memory(_footprint(layouts[name], cluster.team(shape.kv_heads)), what, _SMALLER)
+    for name, layout in layouts.items():
+        spec = Spec(layout, window, shape)
         survey = functools.cache(functools.partial(Survey, spec, exact=True))
         auto, *found = (
             routes.choose(spec._replace(strategy=x), cluster) for x in ("auto", *args.strategy)
@@ -121,6 +137,15 @@ def _options(
             figures = model.survey.pairs, model.sent(), model.memory().astype(np.int64), model.run()
             options.append(Option(name, spec.layout, route, route == auto, *figures))
     return options
+
+
+def _footprint(layout: Layout, team: int) -> int:
+    """Roughly the bytes of an exact survey, which lists one team's tokens and eight teams' runs."""
+    world, runs = layout.world_size, int(layout._cut.runs.sum())
+    own = max(28 * layout.num_tokens * team, 60 * runs * min(8 * team, world)) // world
+    # A rank also sees other ranks' runs, in as many documents as it has a part of.
+    spread = (len(layout._boundaries) - 1) * world
+    return max(own, 100 * min(8, world) * min(runs, 2 * spread, runs * runs // spread))
 
 
 def _shape(args: argparse.Namespace) -> Shape:
@@ -208,8 +233,8 @@ def _count(text: str) -> int:
 
 def _rate(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 1e-9 <= float(text) < math.inf:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"got {text!r}; pass a positive number, without a unit")
+    raise argparse.ArgumentTypeError(f"got {text!r}; pass a number from 1e-9 up, without a unit")

@@ -1,193 +1,152 @@
 """Document lengths as people type and save them. Where a reading would be a guess, it stops."""
 
-import codecs
 import csv
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from ..planning.limits import MAX_DOCUMENTS, MAX_TOKENS
 
-_NUMBER = re.compile(
-    r"(?:(\d{1,9})[x*])?\+?(\d+(?:\.\d*)?(?:e[+-]?\d{1,2})?)([km]?)", re.IGNORECASE
-)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,._'\u2019\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
+# \udca0 and \udc92 are Windows-1252's hard space and apostrophe. Its letters need no decoding.
+_BLANK = ' \t,;"\xa0\udca0\x1a'
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,._'\u2019\s\udca0\udc92])\d{3}(\1\d{3})*((?!\1)[.,]0+)?")
+_NUMBER = re.compile(r"(?:(\d{1,9})[x*])?\+?(\d{1,40}(?:\.\d*)?(?:e[+-]?\d\d?)?)([km]?)", re.I)
 _NUMERIC = re.compile(r"\W*\d")
-_LENGTH_NAME = re.compile(r"(?<![a-z])(?:(?:seq|doc)?len(?:gth)?s?|n?tokens?)(?![a-z])")
-_TOTAL = re.compile(r"(?:grand )?(?:total|sum)\b\W*", re.IGNORECASE)
-_RECORD = re.compile(r'(?:(?<![^\n,;\t])"(?:[^"]|"")*"|[^\n])*\n?')
-# A spreadsheet's #N/A or #DIV/0! is no remark.
-_REMARK = re.compile(r'[\s"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|```)')
-_MISSING = re.compile(r"#.*|[+-]?(?:nan|inf|infinity|n/?a|null|none|)", re.IGNORECASE)
-_UNITS = {"": 1, "k": 2**10, "m": 2**20}
+# A length that is mistyped or missing, and so no title: q024, lOO, #REF!, a dash, n/a.
+_SLIP = re.compile(r"\w\d\d|#|([lIOo][\dlIOokmx,.]+|\W|(?i:[+-]?(inf|infinity|n/?an?|null|none)))$")
+_NAME = re.compile(r"(?<![a-z])((seq|doc)?len(gth)?s?|n?tokens?)(?![a-z])", re.I)
+_TOTAL = re.compile(r"(grand )?(total|sum)\b\W*", re.I)
+_REMARK = re.compile(r'[\s"]*(#(?!N/A|[A-Z/0]+[!?])|//|```)')
 
 Line = tuple[str, str]  # Where it is, for errors, and its text.
 
 
 def typed(words: Sequence[str]) -> list[int]:
-    return _expand([item for word in words for item in _list(("LENGTH", word.strip("[]() ")))])
+    return _lengths(item for word in words for item in _split("LENGTH", word.strip("[]() ")))
 
 
 def read(path: Path) -> list[int]:
     """A list, one length to a line, or the column of a table whose header says length or tokens."""
-    lines = [
-        (f"{path}, line {number}", line.strip(" "))
-        for number, line in _records(_decode(path))
-        if line.strip(' \t,;"\xa0') and not _REMARK.match(line)
-    ]
-    if lines and "cu_seqlens" in lines[0][1] and not re.search("[,;\t].*[a-z]", lines[0][1]):
-        raise ValueError(f"{path} holds running totals; save their differences, the lengths")
-    if lines and lines[0][1].startswith("[") and lines[-1][1].endswith("]"):  # JSON or Python.
-        if sum(line.count("[") for _, line in lines) > 1:
-            raise ValueError(f"{path} holds lists within a list; save one flat list of lengths")
-        items = [(where, word) for where, line in lines for word in re.findall(r'[^][\s,"]+', line)]
-    else:
-        items = _table(lines) or _plain(lines)
-    if not items:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{path} cannot be read ({error}); check --file") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file; save the lengths as CSV or plain text")
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
+    texts = re.split("\r\n?|\n", text)
+    lines = [(f"{path}, line {n}", line) for n, line in enumerate(texts, 1)]
+    above = takewhile(lambda line: _REMARK.match(line) or not _NUMERIC.match(line), texts[:1000])
+    headers = [at for at, x in enumerate(above) if _NAME.search(x) and not _REMARK.match(x)]
+    tables = filter(None, (_table(lines[at:]) for at in headers))
+    if not (items := next(tables, None) or _list(lines)):
         raise ValueError(f"{path} holds no lengths; write one on each line")
-    lengths = _expand(items)
+    lengths = _lengths(items)
     if len(lengths) > 2 and lengths[0] == 0 and lengths == sorted(lengths):
         raise ValueError(f"{path} rises from 0, like running totals; save the lengths, without 0")
     return lengths
 
 
-def _decode(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}); check --file") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ValueError(f"{path} is not a text file; save the lengths as CSV or plain text")
-    return text.rstrip("\x1a")
+def _rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    def record(where: str, line: str) -> Iterator[str]:
+        yield line.strip(" \x1a")
+        yield from (" " + more for _, more in rest)  # Asked for only inside quotes.
+        raise ValueError(f"{where} opens a quote that never closes; close or remove it")
 
-
-def _records(text: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines. A cell in quotes may hold line breaks, and then joins several."""
-    number = 1
-    for record in _RECORD.findall(re.sub(r"\r\n?", "\n", text)):
-        yield number, record.rstrip("\n").replace("\n", " ")
-        number += record.count("\n")
+    for where, line in (rest := iter(lines)):
+        if line.strip(_BLANK) and not _REMARK.match(line):
+            row = next(csv.reader(record(where, line), delimiter=delimiter, skipinitialspace=True))
+            yield where, [cell.strip(" \t\xa0\udca0") for cell in row]
 
 
 def _table(lines: list[Line]) -> list[Line]:
-    """The column of lengths, if a header above all numbers has several columns."""
-    for at, (where, header) in enumerate(lines[:-1]):
-        delimiter = max("\t;,|", key=header.count)
-        if delimiter not in header:
-            delimiter = " "
-        names = _cells(header, delimiter)
-        if any(map(_NUMERIC.match, names[:1])):
-            break
-        found = [n for n, name in enumerate(names) if _LENGTH_NAME.search(name.lower())]
-        below = _cells(lines[at + 1][1], delimiter)
-        if not found or len(names) < 2 or not any(map(_NUMERIC.match, below)):
-            continue
-        if delimiter == " " and len(below) != len(names):  # One name of several words.
-            continue
-        if len(found) > 1:
-            raise ValueError(
-                f"{where}: both {names[found[0]]!r} and {names[found[1]]!r} could be the lengths; "
-                "rename or remove one"
-            )
-        rows = [(place, _cells(line, delimiter)) for place, line in lines[at + 1 :]]
-        rows = [(place, row) for place, row in rows if row != names]
-        if any(map(_TOTAL.fullmatch, rows[-1][1])):
-            rows.pop()
-        for place, row in rows:
-            if len(row) <= found[0] or any(row[len(names) :]):
-                raise ValueError(
-                    f"{place} has {len(row)} cells, but the header has {len(names)}; "
-                    f"quote any cell that holds {delimiter!r}"
-                )
-        return [(place, row[found[0]]) for place, row in rows]
-    return []
+    """The column of lengths, if the first line is a header with several columns."""
+    start = [line for _, line in lines[:9]]  # A name in quotes may hold line breaks.
+    widths = {x: len(next(csv.reader(start, delimiter=x))) for x in "\t;,|"}
+    delimiter = max(widths, key=widths.__getitem__) if max(widths.values()) > 1 else " "
+    cells = (row for _, row in _rows(lines, delimiter))
+    names, first = next(cells), next(cells, [])
+    named = [n for n, name in enumerate(names) if _NAME.search(name)]
+    if len(names) < 2 or (delimiter == " " and len(first) != len(names)):
+        return []
+    # A title may name the lengths too, but then the header comes before any number under it.
+    below = takewhile(lambda row: not _NAME.search(" ".join(row)), chain([first], cells))
+    if not any(map(_NUMERIC.match, chain(first, ("".join(x[named[0] :][:1]) for x in below)))):
+        return []
+    if len(named) > 1:
+        both = " and ".join(repr(names[n]) for n in named[:2])
+        raise ValueError(f"{lines[0][0]}: both {both} could be the lengths; rename or remove one")
+    rows = [(where, row) for where, row in _rows(lines, delimiter) if row != names]
+    if rows and any(map(_TOTAL.fullmatch, rows[-1][1])):
+        rows.pop()
+    for where, row in rows:
+        if len(row) <= named[0] or any(row[len(names) :]):
+            remedy = f"fill every column, and quote any cell that holds {delimiter!r}"
+            raise ValueError(f"{where} has {len(row)} cells, but the header {len(names)}; {remedy}")
+    return [(where, row[named[0]]) for where, row in rows]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:  # A cell past the module's size limit, as a long list on one line is.
-        cells = line.split(delimiter)
-    return [cell.strip() for cell in cells]
+def _list(lines: list[Line]) -> list[Line]:
+    """Numbers alone: in brackets, on one line, or in one column under any title."""
+    lines = [(x, re.sub(r"(?<=.)#.*", "", row[0]).strip(_BLANK)) for x, row in _rows(lines, "\x1f")]
+    if lines and "cu_seqlens" in lines[0][1]:
+        raise ValueError(f"{lines[0][0]} names running totals; save their differences, the lengths")
+    if lines and lines[0][1].startswith("[") and lines[-1][1].endswith("]"):
+        if sum(line.count("[") for _, line in lines) > 1:
+            raise ValueError(f"{lines[0][0]} begins lists within a list; save one flat list")
+        return [(where, word) for where, line in lines for word in re.findall(r'[^][\s,"]+', line)]
 
-
-def _plain(lines: list[Line]) -> list[Line]:
-    """Numbers alone, on one line or in one column, under any title."""
-    lines = [(where, re.split(r"(?<=.)#", line)[0].strip(' \t,;"\xa0')) for where, line in lines]
-    above = list(takewhile(lambda line: not _NUMERIC.match(line), (text for _, text in lines)))
-    # Titles end at the one that names the lengths, so that a bad first length is not taken for one.
-    named = [n for n, line in enumerate(above, 1) if _LENGTH_NAME.search(line.lower())]
-    titles = max(named, default=int(bool(above) and not _MISSING.fullmatch(above[0])))
-    title, lines = lines[titles - 1][1] if titles else "", lines[titles:]
+    # Titles end at the last that names the lengths. With none such, there is at most one.
+    above = list(takewhile(lambda line: not _NUMERIC.match(line), (x for _, x in lines[:-1])))
+    named = [n for n, line in enumerate(above, 1) if _NAME.search(line)]
+    titles = max(named, default=int(bool(above) and not _SLIP.match(above[0])))
+    title, lines = above[titles - 1] if titles else "", lines[titles:]
     if lines and _TOTAL.match(lines[-1][1]):
         lines.pop()
-    several = bool(re.search("[,;\t]", title))  # The title may name columns.
-    if len(lines) == 1 and not several and not (title and _GROUPED.fullmatch(lines[0][1])):
-        return _list(lines[0])
-
-    # Rows that are all like 512,256 could as well be two columns.
-    column = (title and not several) or not all(_GROUPED.fullmatch(line) for _, line in lines)
+    # Lines that are all like 512,256 could be two columns, unless a title names just one.
+    wide, items = re.search("[,;\t]", title), []
+    single = (title and not wide) or not all(_GROUPED.fullmatch(line) for _, line in lines)
     for where, line in lines:
-        if re.search(r"\d", line) and not (column and _GROUPED.fullmatch(line)):
-            if len(_list((where, line))) > 1:
-                raise ValueError(
-                    f"{where} has several columns ({line[:40]!r}); "
-                    'keep one, or put a header above them that names one "length"'
-                )
-    return lines
+        found = [(where, line)] if single and _GROUPED.fullmatch(line) else _split(where, line)
+        if len(found) > 1 and (wide or len(lines) > 1) and re.search(r"\d", line):
+            remedy = 'keep one, or put a header above them that names one "length"'
+            raise ValueError(f"{where} has several columns ({line[:40]!r}); {remedy}")
+        items += found
+    return items
 
 
-def _list(line: Line) -> list[Line]:
-    where, text = line
-    if grouped := _GROUPED.fullmatch(text):
-        if grouped[1] not in ", \t" or grouped[1] + "0" in text:
-            return [line]
-        if grouped[1] == ",":
-            raise ValueError(
-                f"{where}: {text!r} could be one length or several; "
-                f"write {text.replace(',', '')} or {text.replace(',', ' ')}"
-            )
-    words = [word.strip(',"') for word in re.split(r"[\s;]+", text)]
-    if len(words) > 1:  # In "1,024 2,048" commas do not separate.
-        return [item for word in words if word for item in _list((where, word))]
-    words = [word.strip('"') for word in text.split(",") if word]
-    if any(re.match(r"0\d", word) for word in words[1:]):
-        raise ValueError(f"{where}: the commas in {text[:40]!r} are unclear; separate with spaces")
-    return [(where, word) for word in words]
+def _split(where: str, line: str) -> list[Line]:
+    if _GROUPED.fullmatch(line) and not re.fullmatch(r"\d+([, \t][1-9]\d\d)+", line):
+        return [(where, line)]
+    if len(words := re.split(r"[\s;\udca0]+", line)) > 1:  # In "1,024 2,048" commas do not split.
+        return [item for word in words for item in _split(where, word.strip(_BLANK))]
+    if _GROUPED.fullmatch(line) or re.search(r",0\d", line):
+        one, several = (line[:40].replace(",", x) for x in ("", " "))
+        remedy = f"write {one} or {several}"
+        raise ValueError(f"{where}: {line[:40]!r} could be one length or several; {remedy}")
+    return [(where, word.strip('"')) for word in line.split(",") if word]
 
 
-def _expand(items: list[Line]) -> list[int]:
+def _lengths(items: Iterable[Line]) -> list[int]:
     lengths: list[int] = []
     for where, text in items:
-        copies, length = _number(where, text)
-        if len(lengths) + copies > MAX_DOCUMENTS:
+        if doubt := re.fullmatch(r"([1-9]\d{0,2})\.000", text):
+            raise ValueError(f"{where}: {text!r} could be {doubt[1]} or {doubt[1]}000; write one")
+        digits = text.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(text)) else text
+        match = _NUMBER.fullmatch(re.sub(r",(00?)$", r".\1", digits))
+        value = Decimal(match[2]) * 1024 ** " km".index(match[3].lower()) if match else 0
+        if not match or value != int(value):
+            remedy = "write a whole number of tokens, as 4096 or 4k"
+            raise ValueError(f"{where}: {text[:40]!r} is not a length; {remedy}")
+        if value > MAX_TOKENS:
+            raise ValueError(f"{where}: {text[:40]!r} is too long; pass 1 to {MAX_TOKENS} tokens")
+        if len(lengths) + (copies := int(match[1] or 1)) > MAX_DOCUMENTS:
             raise ValueError(f"{where} passes the limit of {MAX_DOCUMENTS} documents; use fewer")
-        lengths += [length] * copies
+        lengths += [int(value)] * copies
     if not 0 < sum(lengths) <= MAX_TOKENS:
         raise ValueError(f"the lengths add up to {sum(lengths)}; pass 1 to {MAX_TOKENS} tokens")
     return lengths
-
-
-def _number(where: str, text: str) -> tuple[int, int]:
-    """How many documents, and their length."""
-    digits = text
-    if grouped := _GROUPED.fullmatch(text):
-        if re.fullmatch(r"\d+\.000", text):
-            raise ValueError(
-                f"{where}: {text!r} could be {text[:-4]} or {text.replace('.', '')}; write one"
-            )
-        digits = text.replace(grouped[1], "")
-    if match := _NUMBER.fullmatch(re.sub(r",(0{1,2})$", r".\1", digits)):
-        value = Decimal(match[2]) * _UNITS[match[3].lower()]
-        if value == int(value):
-            return int(match[1] or 1), int(value)
-    raise ValueError(
-        f"{where}: {text[:40]!r} is not a length; write a whole number of tokens, as 4096 or 4k"
-    )

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ring_flash_attn.cli import main, plan_lengths
+from ring_flash_attn.cli import main, plan, plan_lengths, words
 
 LENGTHS = [12000, 512, 1024, 7]
 
@@ -97,6 +97,12 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
         ("65,536", "write 65536 or 65 536"),
         ("2048m", "pass 1 to 2147483647"),
         ("999999999x1", "limit of 1048576 documents"),
+        ("1e30", "'1e30' is too long"),
+        ("2047m 1m", "add up to 2147483648"),
+        ("2047m --world-size 2", "would take about 55 GiB, but this machine has 16"),
+        ("300m --layout striped", "on the striped layout would take"),
+        ("16384x8k --world-size 4096 --layout zigzag", "on the zigzag layout would take"),
+        ("16m --batch 65536 --heads 65536", "more bytes than 64 bits can count"),
         ("64 --heads 6 --kv-heads 4", "multiple of --kv-heads"),
         ("64 --head-size 300", "limit of 256"),
         ("64 --world-size 5000", "limit of 4096"),
@@ -104,8 +110,14 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
         ("64 --plot plan.bmp", "name a .png"),
     ],
 )
-def test_bad_arguments_are_named(run, arguments, message):
+def test_bad_arguments_are_named(run, monkeypatch, arguments, message):
+    monkeypatch.setattr(words, "_host_memory", lambda: 16 << 30)
     assert message in run(arguments, status=2)
+
+
+def test_running_out_of_memory_all_the_same_gives_one_line(run, monkeypatch):
+    monkeypatch.setattr(plan, "Survey", lambda *_, **__: bytearray(2**62))
+    assert run("64", status=2).startswith("error: planning 64 tokens ran out of memory; pass")
 
 
 @pytest.mark.parametrize(
@@ -134,12 +146,20 @@ def test_typed_lengths(words):
         'text,length\n"two\nlines",12000\n5" disk,512\n"say ""a""",1024\n3" disk,7\n',
         "```\n// sampled\n[12000, 512, 1024, 7]\n```\n",
         ",seq_len\n0,12000\n1,512\n2,1024\n3,7\n",
+        "12\u2019000\n512\n1\u2019024\n7\n",
+        "V1\n12000\n512\n1024\n7\n",
+        'Token lengths,\nMarch,\n"Length\n(approx)",id\n12000,a\n# b,"\n512,c\n1024,d\n7,e\n',
         "doc   tokens\n  1    12000\n  2      512\n  3     1024\n  4        7\n",
     ],
 )
 def test_saved_lengths(tmp_path, text, encoding):
     (tmp_path / "lengths").write_bytes(text.encode(encoding))
     assert plan_lengths.read(tmp_path / "lengths") == LENGTHS
+
+
+def test_a_cell_may_hold_a_whole_document(tmp_path):
+    (path := tmp_path / "lengths.csv").write_text(f'text,length\n"{"a, " * 2**17}",7\n')
+    assert plan_lengths.read(path) == [7]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +175,17 @@ def test_saved_lengths(tmp_path, text, encoding):
         ("nan\n512\n64\n", "line 1: 'nan' is not a length"),
         ("512\nn/a\n64\n", "line 2: 'n/a' is not a length"),
         ("id,length\n1,512\n2,\n", "line 3: '' is not a length"),
+        ("l024\n100\n200\n", "line 1: 'l024' is not a length"),
+        ("# sampled\nlOO\n100\n", "line 2: 'lOO' is not a length"),
+        ("q512,256\n100\n", "line 1 has several columns"),
+        ("-\n100\n200\n", "line 1: '-' is not a length"),
+        ("l024 100 200", "line 1: 'l024' is not a length"),
+        ("length\nl024\n100\n", "line 2: 'l024' is not a length"),
+        ("name,length\na,\nb,512\n", "line 2: '' is not a length"),
+        ("name;length\na;n/a\nb;l024\nc;512\n", "line 2: 'n/a' is not a length"),
+        ("length,name\n,a\n512,b\n", "line 2: '' is not a length"),
+        ('length,name\n512,"a\n64,b\n', "line 2 opens a quote that never closes"),
+        ("64\n2\u00d7512\n", "line 2: .* is not a length"),
         ("id,length\n1,1,024\n", "line 2 has 3 cells"),
         ("length,tokens\n900,200\n", "both 'length' and 'tokens'"),
         ("cu_seqlens\n0\n512\n1024\n", "running totals"),
@@ -162,7 +193,7 @@ def test_saved_lengths(tmp_path, text, encoding):
     ],
 )
 def test_an_unclear_file_is_refused_with_its_line(tmp_path, text, message):
-    (tmp_path / "lengths").write_text(text)
+    (tmp_path / "lengths").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=message):
         plan_lengths.read(tmp_path / "lengths")
 

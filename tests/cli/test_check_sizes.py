@@ -1,0 +1,35 @@
+"""`check` gives a result or one line, whatever sizes it is given."""
+
+import pytest
+import torch
+
+from ring_flash_attn.cli import launch, words
+from tests.cli.test_check import SMALL, passing, refusal
+
+HUGE = 10**30
+
+
+@pytest.fixture(autouse=True)
+def a_small_machine(monkeypatch):
+    monkeypatch.setattr(launch, "_claim_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(words, "_host_memory", lambda: 1 << 30)
+
+
+@pytest.mark.parametrize("size", [100_000_000, HUGE])
+@pytest.mark.parametrize("flag", ["documents", "batch", "heads", "kv-heads", "head-size"])
+def test_a_size_that_cannot_fit_gets_one_line(flag, size):
+    (line,) = refusal(f"--{flag} {size}").splitlines()
+    assert "GiB, but this machine has 1; pass smaller" in line and f"--{flag}" in line
+
+
+def test_so_does_a_file_that_is_too_large_or_too_short(tmp_path, monkeypatch):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+    save_file({name: torch.zeros(64, 2, 8) for name in "qkv"}, path := tmp_path / "qkv")
+    assert f"--documents covers {HUGE}" in refusal(f"--input {path} --documents {HUGE}")
+    monkeypatch.setattr(words, "_host_memory", lambda: 1 << 16)
+    assert "save fewer tokens" in refusal(f"--input {path}")
+
+
+@pytest.mark.parametrize("flags", ["--no-causal --window", "--moba"])
+def test_a_window_or_chunk_of_any_size_gives_a_result(flags):
+    passing(f"{SMALL} --documents 8 --layout zigzag {flags} {HUGE} {HUGE}")
