@@ -16,6 +16,7 @@ from ..comm.transport import transport_of
 from ..compat.functions import Family
 from ..compat.llama3 import llama3_flash_attn_prepare_cu_seqlens
 from ..runtime.call import Arguments
+from ..runtime.eager import eager
 from ..runtime.op import attend
 
 DATA_PARAMS: dict[str, Any] = {}
@@ -45,8 +46,9 @@ def substitute_hf_flash_attn(process_group: Any, heads_k_stride: int) -> None:
     registry["flash_attention_2"] = flash_attention_forward
 
 
+@eager
 def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Any) -> None:
-    """Takes the next pack's global boundaries. Rank r of W holds chunk r of it."""
+    """Takes the next pack's global boundaries. Rank r of W holds chunk r of it, once padded."""
     transport = transport_of(process_group)
     prepared = llama3_flash_attn_prepare_cu_seqlens(
         cu_seqlens, True, transport.rank, transport.size

@@ -11,6 +11,7 @@ from ..kernels.merge import merge_rows
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.runs import ranges
 from ..planning.spec import accum_dtype
+from ..runtime.eager import eager
 
 
 def update_out_and_lse(
@@ -46,6 +47,7 @@ def get_default_args(func: Any) -> dict[str, Any]:
     return defaults | {"softcap": 0.0} if "softcap" in defaults else defaults
 
 
+@eager
 def flatten_varlen_lse(lse: Tensor, cu_seqlens: Tensor) -> Tensor:
     """From `[documents, heads, longest]` to `[heads, tokens]`."""
     lengths = np.diff(read_boundaries(cu_seqlens))
@@ -54,6 +56,7 @@ def flatten_varlen_lse(lse: Tensor, cu_seqlens: Tensor) -> Tensor:
     return lse.transpose(0, 1)[:, document, position].contiguous()
 
 
+@eager
 def unflatten_varlen_lse(lse: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> Tensor:
     """From `[tokens, heads, 1]` to `[documents, heads, max_seqlen]`, padded with -inf."""
     lengths = np.diff(read_boundaries(cu_seqlens))
@@ -67,6 +70,7 @@ def unflatten_varlen_lse(lse: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> Te
     return padded
 
 
+@eager
 def get_half_index(cu_seqlens: Tensor, *, front: bool) -> slice | Tensor:
     """Picks the front or back half of every document: a slice for one, else a CPU bool mask."""
     lengths = np.diff(read_boundaries(cu_seqlens))
@@ -77,6 +81,7 @@ def get_half_index(cu_seqlens: Tensor, *, front: bool) -> slice | Tensor:
     return torch.from_numpy(np.repeat(np.tile([bool(front), not front], len(lengths)), halves))
 
 
+@eager
 def get_half_lse(lse: Tensor, cu_seqlens: Tensor, *, front: bool) -> Tensor:
     """The front or back half of every document, in a tensor half as long, padded with -inf.
 

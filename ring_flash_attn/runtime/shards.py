@@ -13,6 +13,7 @@ from ..planning.layout import Layout, decode
 from ..planning.limits import MAX_TOKENS
 from ..planning.spans import Queries, Window
 from .call import Call
+from .seams import Seams
 
 _ANY_SHARDS = "attention() with a Layout takes shards of any length"
 _PREPARE = "pass what llama3_flash_attn_prepare_cu_seqlens returns for this rank"
@@ -31,8 +32,9 @@ class Shard(NamedTuple):
     rows: int  # Leading rows that hold tokens. Any others are padding.
     documents: int
     fields: Fields
-    queries: Queries | None = None  # If the rank states its own, and gathers all keys,
-    gathered_heads: int = 0  # so many heads at a time.
+    queries: Queries | None = None  # If the rank states its own, it gathers all keys,
+    gathered_heads: int = 0  # so many heads at a time,
+    seams: Seams | None = None  # and this is what its neighbours must confirm.
 
 
 def read(call: Call, transport: Transport) -> Shard:
@@ -124,8 +126,7 @@ def _from_ranges(queries: Array, call: Call, transport: Transport) -> Shard:
     if 0 < rows < tokens and keys[-1] != start + rows:
         raise ValueError(
             f"cu_seqlens_q ends at {rows}, but q has {tokens} tokens, and the keys do not end "
-            f"there too; prepare the arguments from boundaries that end at {total}, "
-            "with any padding as a last document"
+            f"there too; pass padded_length={total} to llama3_flash_attn_prepare_cu_seqlens"
         )
 
     window = Window.of(call.causal, call.window)
@@ -138,4 +139,5 @@ def _from_ranges(queries: Array, call: Call, transport: Transport) -> Shard:
     )
     fields: Fields = {f"the token count ({_ANY_SHARDS})": tokens, "heads_k_stride": heads}
     layout, stated = Layout.contiguous(total, transport.size), Queries(token, document, first, stop)
-    return Shard(layout, rows, len(queries) - 1, fields, stated, heads)
+    seams = Seams.of(queries, keys, start, start + tokens, call.causal)
+    return Shard(layout, rows, len(queries) - 1, fields, stated, heads, seams)

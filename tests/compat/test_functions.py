@@ -2,6 +2,7 @@
 
 import importlib
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import ring_flash_attn as package
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
+from ring_flash_attn.kernels import backends
 from tests.support.cases import Case, assert_accurate
 
 CLASSES = {
@@ -225,28 +227,49 @@ def test_rows_past_the_last_boundary_get_zero_output_and_gradient(gloo, family):
     check(gloo, padded, family, make_case(family, 1 if family == LLAMA3 else 2))
 
 
-def padded_pack(group, case):
-    """Ten tokens in three shards of six rows, so that the last rank has only padding."""
-    rank, x = dist.get_rank(group), case.tensors()
+def padded_pack(group, case, padded_length):
+    rank, x, tokens = dist.get_rank(group), case.tensors(), case.boundaries[-1]
+    padding = padded_length - tokens if padded_length else -tokens % case.world
     q, k, v, dout = (
-        torch.nn.functional.pad(x[name], (0, 0, 0, 0, 0, 8), value=torch.nan).chunk(3)[rank]
+        torch.nn.functional.pad(x[name], (0, 0, 0, 0, 0, padding), value=torch.nan).chunk(
+            case.world
+        )[rank]
         for name in ("q", "k", "v", "dout")
     )
-    queries, keys = [(6, 6), (4, 10), (0, 0)][rank]
-    extra = torch.tensor([0, queries]), torch.tensor([0, keys]), 6, 10, 1, slice(0, keys)
-    leaves = [x.requires_grad_() for x in (q, k, v)]
-    out, lse, _ = package.llama3_flash_attn_varlen_func(
-        *leaves, *extra, causal=True, return_attn_probs=True, group=group
+    *extra, keys = prepare(
+        torch.tensor(case.boundaries), case.causal, rank, case.world, padded_length=padded_length
     )
-    return results(out, lse, torch.autograd.grad(out, leaves, dout))
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    options = 0.0, None, case.causal, case.window, None, False, True, group
+    # These functions have no argument for the back end.
+    with mock.patch.object(backends, "candidates", return_value=[case.backend]) as asked:
+        out, lse, _ = package.llama3_flash_attn_varlen_func(*leaves, *extra, 1, keys, *options)
+    assert asked.called
+    return results(out, lse.T, torch.autograd.grad(out, leaves, dout))
 
 
-def test_a_llama3_pack_may_end_before_its_last_ranks_do(gloo):
-    case = Case(lengths=(10,))
-    parts = gloo.run(3, padded_pack, case)
-    joined = {x: torch.cat([part[x] for part in parts]) for x in ("out", "dq", "dk", "dv")}
-    assert_accurate(case, {name: x[:10] for name, x in joined.items()})
-    assert all((x[10:] == 0).all() for x in joined.values())
+@pytest.mark.parametrize(
+    ("lengths", "world", "padded_length", "changes"),
+    [
+        ((6,), 2, 8, {}),
+        ((2, 4), 4, None, {"causal": False}),  # The last rank has only padding.
+        ((3, 0, 7, 0), 3, None, {"window": (4, -1)}),
+        ((5, 21), 3, 60, {"causal": False}),
+    ],
+)
+@pytest.mark.parametrize(("backend", "dtype"), [("torch", torch.float32), ("triton", torch.half)])
+def test_nan_past_a_llama3_pack_is_harmless(
+    gloo, lengths, world, padded_length, changes, backend, dtype
+):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    case = Case(lengths=lengths, world=world, backend=backend, dtype=dtype, **changes)
+    parts, tokens = gloo.run(world, padded_pack, case, padded_length), sum(lengths)
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    lse = joined.pop("lse")
+    assert_accurate(case, {"lse": lse[:tokens].T} | {n: x[:tokens] for n, x in joined.items()})
+    assert all((x[tokens:] == 0).all() for x in joined.values())
+    assert (lse[tokens:] == -torch.inf).all()
 
 
 def refilled(group, family, cases, compiled=False):

@@ -6,10 +6,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
 
 import ring_flash_attn as package
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
 from ring_flash_attn import reference, triton_utils, utils
+from ring_flash_attn.adapters import hf_adapter
 from ring_flash_attn.zigzag_ring_flash_attn_varlen import get_half_index, get_half_lse
 from tests.compat.test_functions import CLASSES, FAMILIES, LLAMA3, VARLEN, ZIGZAG_VARLEN, find
 
@@ -69,9 +71,10 @@ def test_prepare_gives_each_rank_its_documents(causal, rank, queries, keys, ends
         assert {type(x) for x in (*found[2:4], found[4].start, found[4].stop)} == {int}
 
 
-def test_prepare_refuses_a_pack_that_does_not_divide_and_a_rank_outside_the_group():
-    with pytest.raises(ValueError, match=r"ends at 15.*Layout"):
-        prepare(torch.tensor([0, 15]), True, 0, 4)
+def test_prepare_refuses_a_bad_padded_length_and_a_rank_outside_the_group():
+    for length in (12, 18, 16.0, 2**31):
+        with pytest.raises(ValueError, match=f"padded_length is {length}; pass a multiple"):
+            prepare(torch.tensor([0, 15]), True, 0, 4, padded_length=length)
     with pytest.raises(ValueError, match="rank is 4"):
         prepare(torch.tensor([0, 16]), True, 4, 4)
 
@@ -131,6 +134,24 @@ def test_halves_are_taken_of_every_document(front, picked):
     assert halves.tolist() == [[[picked[0], -INF]], [picked[1:]]]
     with pytest.raises(ValueError, match="odd length"):
         get_half_lse(lse, torch.tensor([0, 3, 6]), front=front)
+
+
+def test_host_side_helpers_give_their_plain_results_under_compile_with_no_graph(monkeypatch):
+    monkeypatch.setattr(hf_adapter, "DATA_PARAMS", {})
+    boundaries, lse = torch.tensor([0, 6, 14, 16]), torch.arange(48.0).view(3, 2, 8)
+    flat = utils.flatten_varlen_lse(lse, boundaries)
+    calls = [
+        *((prepare, (torch.tensor([0, 7, 14, 16]), True, rank, 8), {}) for rank in range(8)),
+        (package.update_ring_flash_attn_params, (boundaries, None), {}),
+        (utils.flatten_varlen_lse, (lse, boundaries), {}),
+        (utils.unflatten_varlen_lse, (flat.T[..., None], boundaries, 8), {}),
+        (get_half_index, (boundaries,), {"front": True}),
+        (get_half_lse, (flat, boundaries), {"front": False}),
+    ]
+    torch.compiler.reset()
+    for function, args, options in calls:
+        found = torch.compile(function, backend=(counter := CompileCounter()))(*args, **options)
+        assert repr(found) == repr(function(*args, **options)) and not counter.frame_count
 
 
 def test_default_args_cover_functions_and_custom_ops():
