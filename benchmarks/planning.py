@@ -26,6 +26,7 @@ import torch.distributed as dist
 from common import plots, timing
 from common.workloads import lognormal_pack
 from ring_flash_attn import Layout
+from ring_flash_attn.comm.agreement import Fields, agreed
 from ring_flash_attn.comm.transport import transport_of
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
@@ -49,7 +50,7 @@ LARGE = (
     ("zigzag", 100_000, 512, -1, 8.0, 600),
     ("striped", 1, 4096, 1023, 8.0, 600),
 )
-AGREEMENT_RANKS, AGREEMENT_TARGET = 8, 1.0
+AGREEMENT_RANKS, AGREEMENT_TARGET = 8, 0.3
 
 
 def cpu_ms(function: Callable[..., object], *args: object) -> float:
@@ -150,23 +151,41 @@ def balance(results: Results, packs: int = 1000, tokens: int = 2**16, world: int
     return bool(max(slowest) <= 0.03 and np.mean(rows) <= 0.4)
 
 
+class _Layer(torch.autograd.Function):
+    """Nothing but a call's comparisons."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, compare: Callable[[], None]) -> torch.Tensor:
+        ctx.compare = compare
+        compare()
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        ctx.compare()
+        return grad, None
+
+
 def agree(rank: int, store: str, calls: int, results: Any) -> None:
-    """Times finding a cached plan and comparing its fields."""
+    """What the comparisons add to a layer, as for tensors on a GPU. On a CPU there are four."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, world_size=AGREEMENT_RANKS, rank=rank)
     transport, layout = transport_of(None), Layout.zigzag(8 * AGREEMENT_RANKS, AGREEMENT_RANKS)
-    q = torch.zeros(8, 4, 16)
+    q = torch.zeros(8, 4, 16, requires_grad=True)
     unset = dict.fromkeys(["group", "window", "scale", "alibi_slopes", "deterministic"])
     call = Arguments().call(q, q, q, Sharding("layout", layout), causal=True, dropout_p=0, **unset)
+    fields: Fields = {**run.find_plan(call, transport).fields, "device": "cuda"}
 
-    def exchange(count: int) -> None:
+    def layers(count: int, check: bool) -> tuple[float, float]:
+        compare = partial(agreed, transport, check, lambda: (None, fields))
+        cpu, wall, x = time.process_time(), time.perf_counter(), q
         for _ in range(count):
-            run.agree(call, "attention", run.find_plan, transport)
+            x = _Layer.apply(x, compare)
+        x.sum().backward()
+        return time.process_time() - cpu, time.perf_counter() - wall
 
-    exchange(20)
-    start = time.perf_counter()
-    cpu = cpu_ms(exchange, calls)
-    results.put((cpu / calls, (time.perf_counter() - start) * 1e3 / calls))
+    layers(20, True)
+    results.put(np.subtract(layers(calls, True), layers(calls, False)) * 1e3 / calls)
     dist.destroy_process_group()
 
 
@@ -178,7 +197,7 @@ def agreement(calls: int, results: Results) -> bool:
     cpu, wall = np.max([queue.get() for _ in range(AGREEMENT_RANKS)], axis=0)
     results["ms to agree"] = {"slowest rank": {"CPU": cpu, "wall": wall}}
     cores = len(os.sched_getaffinity(0))
-    print(f"\nAgreement: {AGREEMENT_RANKS} processes on {cores} cores, mean of {calls} calls.")
+    print(f"\nAgreement: {AGREEMENT_RANKS} processes on {cores} cores, a forward and a backward.")
     print(
         f"Slowest rank: {cpu:.2f} CPU ms, {wall:.2f} wall ms; the target is {AGREEMENT_TARGET:g}."
     )
@@ -189,7 +208,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--only", choices=["agreement", "planning", "scale", "balance"])
     parser.add_argument("--packs", type=int, default=15, help="new packs for each figure")
-    parser.add_argument("--calls", type=int, default=500, help="agreements to time")
+    parser.add_argument("--calls", type=int, default=500, help="layers whose agreement is timed")
     timing.add_outputs(parser)
     args = parser.parse_args()
 

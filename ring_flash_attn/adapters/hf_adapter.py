@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..comm.transport import transport_of
 from ..compat.functions import Family
 from ..compat.llama3 import llama3_flash_attn_prepare_cu_seqlens
+from ..planning.eager import eager
 from ..runtime.call import Arguments
-from ..runtime.eager import eager
 from ..runtime.op import attend
 
 DATA_PARAMS: dict[str, Any] = {}

@@ -5,6 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+import torch
+
 _COMMANDS = {
     "check": "compare each rank's results with unsharded attention; run it under torchrun",
     "plan": "compare layouts and strategies for a workload, without a GPU",
@@ -24,6 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.set_defaults(run=module.main)
         args = parser.parse_args(argv)
         return args.run(args)
-    except ValueError as error:  # Bad input: the message says it all.
+    except (ValueError, torch.OutOfMemoryError) as error:  # The message says it all.
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -10,8 +10,8 @@ from ..kernels.backends import NAMES as BACKENDS
 from ..planning.spec import STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
+from . import check_ranks, launch, words
 from . import check_report as report
-from . import launch, words
 
 _DEFAULT_FUNCTIONS = (
     "ring_flash_attn_qkvpacked_func",
@@ -72,6 +72,9 @@ def main(args: argparse.Namespace) -> int:
         if args.against:
             calls.check_flash_attention(problem, device)
         trials = [calls.prepare(name, problem, world_size) for name in names]
+        ranks = check_ranks.describe(problem, device)
+        if not (rank or args.json):  # At once, in case a call hangs.
+            print(check_ranks.as_text(ranks), end="\n\n", flush=True)
         runs = [calls.run(trial, device, args.backend, args.strategy) for trial in trials]
     # The reference can take longer than a group's timeout, so no rank waits for it.
     if rank:
@@ -79,7 +82,7 @@ def main(args: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     checks = [report.measure(run, device, against=bool(args.against)) for run in runs]
-    print(report.as_json(checks) if args.json else report.as_text(checks), flush=True)
+    print(report.as_json(checks, ranks) if args.json else report.as_text(checks), flush=True)
     return 0 if all(check["passed"] for check in checks) else 1
 
 

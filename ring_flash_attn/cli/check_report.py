@@ -92,8 +92,9 @@ def _by_rank(x: Tensor, layout: Layout, dim: int) -> Record:
     return {**_size(x), "ranks": ranks}
 
 
-def as_json(checks: list[Record]) -> str:
-    text = json.dumps({"passed": all(check["passed"] for check in checks), "checks": checks})
+def as_json(checks: list[Record], ranks: list[Record]) -> str:
+    passed = all(check["passed"] for check in checks)
+    text = json.dumps({"passed": passed, "checks": checks, "ranks": ranks})
     # JSON has no NaN or infinity, so they become null.
     return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
 

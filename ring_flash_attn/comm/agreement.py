@@ -1,130 +1,159 @@
 """Every call makes sure that the ranks are about to do the same thing.
 
-NCCL hangs or corrupts data when they are not. The exchange runs on the host, so it never waits
-for the GPU, and it is the only thing a refused call sends, so the group stays usable.
+NCCL hangs or corrupts data when they are not. The comparison runs on the host, so it never waits
+for the GPU, and it is the only thing that a refused call sends, so the group stays usable.
 """
 
-import contextlib
 import hashlib
-import json
+import os
+import struct
+import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-
+from ..planning.seams import NO_SEAMS, Seams
+from . import reports
+from .channel import Channel
+from .order import UNKNOWN, Order, in_backward
+from .reports import Report
 from .transport import Transport
 
 T = TypeVar("T")
 Fields = dict[str, object]
 
+CHECK_VARIABLE = "RING_FLASH_ATTN_CHECK"
+# Where a call has its data before it returns, the ranks also compare how it ended.
+_SYNCHRONOUS = ("cpu",)
+SEAMS = "seams"  # The one field that need not be equal: it must follow that of the rank before.
+_SUMMARY, _DIFFERENT = struct.Struct("8sq4i"), bytes(8)  # A digest, a backward's origin, and seams.
+_CROWDED = (
+    "two threads are in calls on one group, whose order may differ between the ranks; "
+    "give each thread a group of its own"
+)
+
 # By group, so that a channel closes with its group, however long plans keep the transport.
-_channels: "weakref.WeakKeyDictionary[Any, _Channel]" = weakref.WeakKeyDictionary()
+_agreements: "weakref.WeakKeyDictionary[Any, _Agreement | str]" = weakref.WeakKeyDictionary()
+_opening = threading.Lock()
 
 
-def agreed(transport: Transport, check: bool, validate: Callable[[], tuple[T, Fields]]) -> T:
-    """Run `validate` on every rank. All raise if it fails on any, or if their fields differ."""
-    if not (check and transport.peers):
-        return validate()[0]
+def agreed(
+    transport: Transport,
+    check: bool,
+    prepare: Callable[[], tuple[T, Fields]],
+    finish: Callable[[T], Any] = lambda prepared: prepared,
+) -> Any:
+    """All ranks raise if `prepare` does on any, or if its fields differ. Else they `finish`.
 
-    if (channel := _channels.get(transport.group)) is None:
-        channel = _channels[transport.group] = _Channel(transport)
+    So whatever can fail belongs in `prepare`, and whatever sends in `finish`.
+    """
+    if not (check and transport.peers) or isinstance(agreement := state(transport), str):
+        return finish(prepare()[0])
+    return agreement.call(transport, prepare, finish)
+
+
+def state(transport: Transport) -> "_Agreement | str":
+    """Collective the first time. A string says why the group's calls are not compared."""
+    if (found := _agreements.get(group := transport.group)) is None:
+        with _opening:
+            found = _agreements[group] = _agreements.get(group) or _open(transport)
+    return found
+
+
+def _open(transport: Transport) -> "_Agreement | str":
+    if (setting := os.environ.get(CHECK_VARIABLE) or "1") not in ("0", "1"):
+        raise ValueError(f"{CHECK_VARIABLE} is {setting!r}; set it to 0 or 1 on every rank")
+    if setting == "0":
+        return f"{CHECK_VARIABLE} is 0"
     try:
-        result, fields = validate()
-    except Exception as error:
-        channel.compare({"error": str(error)})
-        raise
-    if reports := channel.compare({name: str(value) for name, value in fields.items()}):
-        raise ValueError(_explain(reports))
-    return result
+        return _Agreement(Channel(transport))
+    except ConnectionError as error:
+        warnings.warn(
+            f"the ranks' hosts cannot reach each other ({error}), so their calls are not compared, "
+            "and a mismatch may hang or give wrong results; set NCCL_SOCKET_IFNAME to an "
+            f"interface that is open between them, or {CHECK_VARIABLE}=0 to go without",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return str(error)
 
 
-class _Channel:
-    """A private gloo group. `new_group` would deadlock unless the whole world called it."""
+class _Agreement:
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self._order, self._turn = channel, Order(), threading.RLock()
+        self._crowded, self._failure = False, ""  # Of a call that the others know nothing of yet.
 
-    def __init__(self, transport: Transport) -> None:
-        store = dist.PrefixStore("ring_flash_attn", transport.group.get_group_store())
-        self._rank, self._size, timeout = transport.rank, transport.size, _timeout(transport.group)
+    def call(
+        self, transport: Transport, prepare: Callable[[], tuple[T, Fields]], finish: Any
+    ) -> Any:
+        if crowded := not self._turn.acquire(blocking=False):
+            self._crowded = True
+            self._turn.acquire()
         try:
-            self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
-        except RuntimeError as error:
-            raise RuntimeError(
-                "the ranks could not connect over gloo to compare their arguments. Either a rank "
-                "did not make this call, or the machines cannot reach each other by their host "
-                f"names: set GLOO_SOCKET_IFNAME to the network interface, such as eth0 ({error})"
-            ) from error
-        # A store can outlive its group, and a successor would then dial this rank's old address.
-        self._max([0])
-        with contextlib.suppress(RuntimeError):  # Not every kind of store can delete.
-            store.delete_key(f"0/{self._rank}")
+            try:
+                if crowded:
+                    raise RuntimeError(_CROWDED)
+                prepared, fields = prepare()
+            except Exception as error:
+                self._compare(transport, reports.of_error(error))
+                raise
+            backward = in_backward()
+            fields = {**fields, "whether a backward is running": backward}
+            self._compare(transport, fields, self._order.origin() if backward else UNKNOWN)
+            if not backward:
+                self._order.note()
+            return self._finish(transport, finish, prepared, fields.get("device") in _SYNCHRONOUS)
+        finally:
+            self._crowded &= not crowded
+            self._turn.release()
 
-    def compare(self, report: dict[str, str]) -> list[dict[str, str]]:
-        """Nothing if all ranks' reports are equal, else all of them."""
-        text = json.dumps(report)
-        digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
-        highest, negated_lowest, longest = self._max([digest, -digest, len(text)])
-        if highest == -negated_lowest:
-            return []
-        return [json.loads(text) for text in self._gather(text, longest)]
+    def _finish(self, transport: Transport, finish: Any, prepared: Any, settle: bool) -> Any:
+        try:
+            result = finish(prepared)
+            if self._crowded:  # Other ranks may have let the other thread in first.
+                raise RuntimeError(_CROWDED)
+        except BaseException as error:
+            if transport.stranded or not isinstance(error, Exception):
+                self.channel.close()
+            elif settle:
+                self._compare(transport, reports.of_error(error))
+            else:
+                self._failure = reports.of_error(error)[reports.ERROR]
+            raise
+        if settle:
+            self._compare(transport, {"the call": "its end"})
+        return result
 
-    def _max(self, values: list[int]) -> list[int]:
-        """Each round doubles the ranks heard from. gloo's all-reduce takes 2 (size - 1) hops."""
-        theirs = torch.empty(len(values), dtype=torch.int64, device="cpu")
-        for round_ in range((self._size - 1).bit_length()):
-            mine, distance = torch.tensor(values, device="cpu"), 1 << round_
-            with _explaining_silence():
-                arrival = self._gloo.recv([theirs], (self._rank - distance) % self._size, round_)
-                self._gloo.send([mine], (self._rank + distance) % self._size, round_).wait()
-                arrival.wait()
-            values = list(map(max, values, theirs.tolist()))
-        return values
+    def _compare(self, transport: Transport, fields: Any, origin: int = UNKNOWN) -> None:
+        """Raises what the ranks' fields show, unless these hold an error of this rank's own."""
+        failure, self._failure, seams = self._failure, "", fields.pop(SEAMS, NO_SEAMS)
+        text = "\n".join([*fields, *map(str, fields.values()), str(bool(failure))])
+        digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+        summary, heard = _SUMMARY.pack(digest, origin, *seams), []
+        for round_ in self.channel.rounds:
+            heard.append(theirs := self.channel.swap(round_, summary))
+            if theirs != summary or seams is not NO_SEAMS:
+                summary = _joined(theirs, summary)
+        if transport.size == 1 << len(heard):  # The stretch is the whole ring, but for one seam.
+            summary = _joined(summary, summary)
+        if not summary.startswith(_DIFFERENT):
+            return
 
-    def _gather(self, text: str, width: int) -> list[str]:
-        mine = torch.frombuffer(bytearray(text.ljust(width), "ascii"), dtype=torch.uint8)
-        everyones = [torch.empty_like(mine) for _ in range(self._size)]
-        with _explaining_silence():
-            self._gloo.allgather([everyones], [mine]).wait()
-        return [x.numpy().tobytes().decode() for x in everyones]
-
-
-@contextlib.contextmanager
-def _explaining_silence() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RuntimeError(
-            "a rank of the group has died, or did not make this call within the group's timeout; "
-            f"every rank must make the same calls in the same order ({error})"
-        ) from error
-
-
-def _timeout(group: Any) -> Any:
-    """The timeout that the group was made with, which PyTorch keeps only on its back ends."""
-    try:
-        return group._get_backend(group._device_types[0]).options._timeout
-    except AttributeError:
-        return dist.default_pg_timeout
-
-
-def _explain(reports: list[dict[str, str]]) -> str:
-    def by_value(field: str) -> dict[str, list[int]]:
-        ranks: dict[str, list[int]] = {}
-        for rank, report in enumerate(reports):
-            if field in report:
-                ranks.setdefault(report[field], []).append(rank)
-        return ranks
-
-    if errors := by_value("error"):
-        return "\n".join(f"on {_name(ranks)}: {error}" for error, ranks in errors.items())
-    differences = [
-        f"{field}: " + ", but ".join(f"{x} on {_name(ranks)}" for x, ranks in values.items())
-        for field in reports[0]
-        if len(values := by_value(field)) > 1
-    ]
-    return f"the ranks disagree on {'; and on '.join(differences)}; pass the same on every rank"
+        report: Report = {name: str(value)[: reports.LONGEST] for name, value in fields.items()}
+        neighbours, _, *before = _SUMMARY.unpack(heard[0])
+        if neighbours == digest and not seams.follows(Seams(*before)):
+            report = reports.of_error(ValueError(seams.mismatch(Seams(*before))))
+        report |= {reports.FAILURE: failure} if failure else {}
+        report |= {reports.ORIGIN: str(origin)} if origin != UNKNOWN else {}
+        everyones = reports.gather(report, transport.rank, self.channel)
+        if reports.ERROR not in fields:
+            raise reports.explain(everyones)
 
 
-def _name(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+def _joined(earlier: bytes, later: bytes) -> bytes:
+    """The summary of two stretches of ranks that adjoin."""
+    (digest, origin, *left), (other, others, *right) = map(_SUMMARY.unpack, (earlier, later))
+    fit = digest == other and len({origin, others} - {UNKNOWN}) < 2
+    fit = fit and Seams(*right).follows(Seams(*left))
+    return _SUMMARY.pack(digest if fit else _DIFFERENT, max(origin, others), *left[:2], *right[2:])

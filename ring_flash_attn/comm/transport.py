@@ -16,7 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from ..planning.simulate import MOST_FOR_ALL_TO_ALL
+
 _HEAD_START_CYCLES = 20_000  # About 10 microseconds.
+SILENCE = (
+    "a rank of the group has died, or did not make this call within the group's timeout, or broke "
+    "off an earlier one; every rank must make the same calls in the same order"
+)
+_DESTROYED = "the process group was destroyed; finish every call and its backward before that"
 
 _numbers = itertools.count()
 _by_name: "weakref.WeakValueDictionary[str, Transport]" = weakref.WeakValueDictionary()
@@ -46,15 +53,29 @@ class Transport:
         self.rank, self.size = 0 if group is None else dist.get_rank(group), len(self.members)
         self.peers = self.size > 1 and dist.get_backend(group) != "fake"  # Is anyone else there?
         self.hosts: tuple[int, ...] = ()  # Once connected: each rank's machine, numbered from 0.
-        self._connected: set[str] = set()  # A group may have a back end for each type of device.
+        # What `connect` has done. A group may have a back end for each type of device.
+        self.connected: set[tuple[str, bool]] = set()
+        self.stranded = False  # Whether peers wait for a transfer that this rank will never start.
         self.name = f"<transport {next(_numbers)}>"
         _by_name[self.name] = self
 
     @property
     def group(self) -> Any:
-        if self._group is not None and (group := self._group()) is None:
-            raise RuntimeError("the process group was destroyed; finish every call before that")
-        return None if self._group is None else group
+        self.check_alive()
+        return self._group and self._group()
+
+    def check_alive(self) -> None:
+        if self._group and self._group() not in dist.distributed_c10d._world.pg_map:
+            raise RuntimeError(_DESTROYED)
+
+    @property
+    def timeout(self) -> float:
+        """The group's, in seconds. PyTorch keeps it only on the back ends."""
+        try:
+            found = self.group._get_backend(self.group._device_types[0]).options._timeout
+        except AttributeError:
+            found = dist.default_pg_timeout
+        return found.total_seconds()
 
     def check_device(self, device: torch.device, name: str, point_to_point: bool) -> None:
         if not self.peers:
@@ -67,19 +88,29 @@ class Transport:
                 "use nccl for CUDA tensors and gloo for CPU tensors"
             )
 
-    def connect(self, device: torch.device) -> None:
-        """Collective the first time. NCCL's first call must include all ranks; a send may not."""
-        if device.type in self._connected:
-            return
-        names = [0] * self.size
-        if self.peers:
-            digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
-            mine = torch.tensor([int.from_bytes(digest, "little")], device=device)
-            self.all_gather(everyones := mine.new_empty(self.size), mine)
-            names = everyones.tolist()
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        self.hosts = self.hosts or tuple(numbers[name] for name in names)
-        self._connected.add(device.type)
+    def connect(self, device: torch.device, widely: bool = False) -> None:
+        """Collective the first time. NCCL's first call must include all ranks; a send may not.
+
+        NCCL takes memory for a peer when it first meets it, by when PyTorch may have it all. So
+        where the peers depend on the pack, it is `widely` shown those that take most.
+        """
+        if (device.type, False) not in self.connected:
+            names = [0] * self.size
+            if self.peers:
+                digest = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
+                mine = torch.tensor([int.from_bytes(digest, "little")], device=device)
+                self.all_gather(everyones := mine.new_empty(self.size), mine)
+                names = everyones.tolist()
+            numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+            self.hosts = self.hosts or tuple(numbers[name] for name in names)
+        if widely and self.peers and (device.type, True) not in self.connected:
+            few, here = self.size <= MOST_FOR_ALL_TO_ALL, self.hosts[self.rank]
+            near = [n for n, host in enumerate(self.hosts) if few or host == here]
+            each = dict.fromkeys(near if len(near) <= MOST_FOR_ALL_TO_ALL else (), 1)
+            source, target = torch.zeros(2, len(each), dtype=torch.int32, device=device)
+            for work in self.start([Transfer("send", source, target, each, each)]):
+                work.wait()
+        self.connected |= {(device.type, False), (device.type, widely)}
 
     def allocate(self, like: Tensor, size: int) -> Tensor:
         """Bytes for transfers, which the caller frees only after it has waited for those.
@@ -173,9 +204,9 @@ def _collective(kind: str) -> Any:
 
 
 def group_name(group: Any) -> str:
-    """The name by which a group enters the registered op; "" is the default group."""
+    """The name by which a group enters the registered op; "" is for none at all."""
     if group is None:
-        return ""
+        return dist.group.WORLD.group_name if dist.is_available() and dist.is_initialized() else ""  # type: ignore[union-attr]
     if isinstance(group, Transport):
         return group.name
     if isinstance(group, dist.device_mesh.DeviceMesh):
@@ -195,10 +226,12 @@ def group_name(group: Any) -> str:
 def transport_named(name: str) -> Transport:
     if name.startswith("<"):
         return _by_name[name]
-    if not dist.is_available() or (group := dist.group.WORLD) is None:
+    if not name:
         return ALONE
-    if name:  # PyTorch's functional collectives resolve their groups the same way.
+    try:  # PyTorch's functional collectives resolve their groups the same way.
         group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    except RuntimeError as error:
+        raise RuntimeError(_DESTROYED) from error
     if (found := _by_group.get(group)) is None:
         found = _by_group.setdefault(group, Transport(group))  # Another thread may be first.
     return found

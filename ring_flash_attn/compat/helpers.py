@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..kernels.merge import merge_rows
 from ..planning.boundaries import Array, read_boundaries
+from ..planning.eager import eager
 from ..planning.runs import ranges
 from ..planning.spec import accum_dtype
-from ..runtime.eager import eager
 
 
 def update_out_and_lse(

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from ..planning.boundaries import read_boundaries
+from ..planning.eager import eager
 from ..planning.limits import MAX_TOKENS, check_rank, check_world_size, is_integer
-from ..runtime.eager import eager
 
 
 @eager

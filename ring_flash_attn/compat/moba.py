@@ -7,9 +7,9 @@ from torch import Tensor
 from ..comm.transport import ALONE
 from ..moba.api import describe
 from ..moba.run import apply
+from ..planning.eager import eager
 from ..planning.layout import Layout
 from ..runtime.call import Arguments
-from ..runtime.eager import eager
 
 _ALIASES = {"chunk_size": "moba_chunk_size", "top_k": "moba_topk"}
 

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..comm.agreement import Fields
 from ..comm.transport import transport_of
 from ..kernels.decode import Share
+from ..planning.eager import eager
 from ..runtime.call import Arguments
-from ..runtime.eager import eager
 from .checks import check_indices, read_inputs
 from .step import Options, step
 
@@ -25,6 +26,7 @@ def decode_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     backend: str = "auto",
+    check: bool = True,
     return_lse: bool = False,
 ) -> Any:
     """Attention of a few queries over all the keys that the ranks of `group` hold. Inference only.
@@ -45,6 +47,7 @@ def decode_attention(
         softcap: If positive, scores become `softcap * tanh(score / softcap)`.
         sinks: `[heads]`: one more logit in every row, which has no value.
         backend: "triton" or "torch"; "auto" takes the faster one that can do the call.
+        check: Compare the arguments between the ranks first. Without it, a mismatch can hang.
         return_lse: Return the rows' log-sum-exp too.
 
     Returns:
@@ -53,10 +56,10 @@ def decode_attention(
         length or page number is out of range on any rank is NaN on all of them.
 
     Raises:
-        ValueError: If the input is bad. The other ranks raise too on a CPU, and get NaN on a GPU.
+        ValueError: On every rank, if any rank's input is bad or the ranks disagree.
     """
 
-    def read(q: Tensor, arguments: Arguments) -> Share:
+    def read(q: Tensor, arguments: Arguments) -> tuple[Share, Fields]:
         k, v = read_inputs(arguments, k_cache=k_cache, v_cache=v_cache)
         stop = arguments.tensor("cache_seqlens", cache_seqlens)
         table = arguments.optional("block_table", block_table)
@@ -64,7 +67,7 @@ def decode_attention(
             raise ValueError(arguments.error)
         share = Share(k, v, stop, block_table=table)
         check_indices(share, q)
-        return share
+        return share, {"the call": "decode_attention"}
 
-    options = Options(scale, softcap, sinks, backend, return_lse)
-    return step(q, v_cache, read, ("k_cache", "v_cache"), options, transport_of(group))
+    options = Options(scale, softcap, sinks, backend, check, return_lse)
+    return step(q, read, ("k_cache", "v_cache"), options, transport_of(group))

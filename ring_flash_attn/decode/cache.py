@@ -19,12 +19,12 @@ from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport, transport_of
 from ..kernels.decode import Share
 from ..kernels.tables import capturing
+from ..planning.eager import eager
 from ..planning.fields import ALIGNMENT
 from ..planning.layout import Layout, check_length
 from ..planning.limits import MAX_CACHE_ROWS, is_integer
 from ..planning.spans import Window
 from ..runtime.call import Arguments, autocast
-from ..runtime.eager import eager
 from ..runtime.shards import check_world
 from ..runtime.validate import check_heads, check_types
 from .checks import autocast_to, read_inputs
@@ -51,10 +51,16 @@ class ShardedKVCache:
     @eager
     def __init__(self, k: Tensor, v: Tensor, layout: Layout, *, capacity: int, group: Any = None):
         self._transport = transport = transport_of(group)
-        k, v = agreed(transport, True, lambda: _validate(k, v, layout, capacity, transport))
-        transport.connect(k.device)
 
-        prompts = np.diff(layout._boundaries)
+        def prepare() -> tuple[torch.device, Fields]:
+            (keys, values), fields = _validate(k, v, layout, capacity, transport)
+            self._fill(keys, values, layout, capacity)
+            return keys.device, fields
+
+        agreed(transport, True, prepare, transport.connect)
+
+    def _fill(self, k: Tensor, v: Tensor, layout: Layout, capacity: int) -> None:
+        transport, prompts = self._transport, np.diff(layout._boundaries)
         self._capacity, self._room = int(capacity), int(capacity - prompts.max(initial=0))
         index = layout._cut.indices(transport.rank)
         document = np.searchsorted(layout._boundaries, index, side="right") - 1
@@ -123,6 +129,7 @@ class ShardedKVCache:
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         backend: str = "auto",
+        check: bool = True,
         return_lse: bool = False,
     ) -> Any:
         """Attention of each sequence's last 1 to 16 tokens: append their K and V first.
@@ -130,7 +137,7 @@ class ShardedKVCache:
         `causal` and `window` are those of `attention`, and the rest those of `decode_attention`.
         """
 
-        def read(q: Tensor, arguments: Arguments) -> Share:
+        def read(q: Tensor, arguments: Arguments) -> tuple[Share, Fields]:
             reach = Window.of(arguments.flag("causal", causal), arguments.window(window))
             if arguments.error:
                 raise ValueError(arguments.error)
@@ -142,10 +149,12 @@ class ShardedKVCache:
             # After a graph has overfilled the cache, a span takes in the spare row: out of range.
             bounds = (self._reach(q.shape[1], reach) + self._count).clamp_(min=0)
             first, stop = torch.searchsorted(self._positions, bounds, out_int32=True).chunk(2, 1)
-            return Share(self._k[:, :-1], self._v[:, :-1], stop, first)
+            fields: Fields = {"the call": "attend", "causal and window": tuple(reach)}
+            fields["the tokens appended"] = self._known_count
+            return Share(self._k[:, :-1], self._v[:, :-1], stop, first), fields
 
-        options = Options(scale, softcap, sinks, backend, return_lse)
-        return step(q, self._v, read, ("the cached k", "the cached v"), options, self._transport)
+        options = Options(scale, softcap, sinks, backend, check, return_lse)
+        return step(q, read, ("the cached k", "the cached v"), options, self._transport)
 
     def _reserve(self, tokens: int) -> None:
         count, captured = self._known_count, capturing(self._k.device)

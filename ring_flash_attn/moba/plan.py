@@ -1,8 +1,6 @@
 """MoBA's Plan: which past chunks each query reads, and its own kernels for each block of keys."""
 
-import functools
-import importlib.util
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from ..comm.transport import Transport
 from ..kernels import backends
 from ..kernels.interface import Kernels, Operands, Scoring
 from ..kernels.launch import Launch, Memory, in_turn, reader
-from ..kernels.sparse.interface import Sparse, Task
+from ..kernels.sparse.interface import Task, choose
 from ..planning.chunks import Chunks
 from ..planning.spans import Block, Window
 from ..planning.spec import Spec
@@ -39,9 +37,9 @@ class MobaPlan(Plan):
         # The past chunks that a query reads, if it has that many.
         self.slots = min(top_k - 1, chunks.most) if top_k else chunks.most
         self.dense = self.slots == chunks.most
-        self.sparse = _sparse(self.request.backends[0])
         if self.dense:
             return
+        self.sparse = choose(self.request.backends[0], call.q.device, shape, self.request.scoring)
         queries = self.rows * shape.heads // shape.kv_heads
         if (choices := max(queries, chunks.count + 1) * self.slots) > MAX_CHOICES:
             raise ValueError(
@@ -57,8 +55,8 @@ class MobaPlan(Plan):
     def kernels(self, backend: str) -> Kernels:
         return super().kernels(backend) if self.dense else _ChunkKernels(backend, self)
 
-    def choose(self, q: Tensor, k: Tensor) -> Tensor | None:
-        """Collective. What `Sparse.select` returns, or None on a rank with nothing to choose."""
+    def key_sums(self, k: Tensor) -> Tensor | None:
+        """This rank's part of each chunk's, if there is a choice to make."""
         if self.dense or not self.slots:
             return None
         chunks = self.chunks
@@ -66,6 +64,13 @@ class MobaPlan(Plan):
         sums = k.new_zeros((len(k), chunks.count, *k.shape[2:]), dtype=torch.float64)
         if k.numel() and len(chunks.held):
             self.sparse.add_up(k, chunks.held, sums, self.tables)
+        return sums
+
+    def choose(self, q: Tensor, sums: Tensor | None) -> Tensor | None:
+        """Collective. What `Sparse.select` returns, or None on a rank with nothing to choose."""
+        if sums is None:
+            return None
+        chunks = self.chunks
         self.transport.all_reduce(sums)
         if not (q.numel() and chunks.candidates.pairs):
             return None
@@ -126,10 +131,3 @@ def _strategy(spec: Spec) -> str:
     survey = Survey(spec)
     others = spec.layout.num_tokens - survey.tokens[survey.ranks]
     return "direct" if (2 * survey.received[:, 1:].sum(1) <= others).all() else "allgather"
-
-
-@functools.cache
-def _sparse(backend: str) -> Sparse:
-    """Those that go with a dense back end. `vendor` runs where Triton is not installed, too."""
-    name = "triton" if backend != "torch" and importlib.util.find_spec("triton") else "torch"
-    return cast(Sparse, importlib.import_module(f"..kernels.sparse.{name}", __package__))

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..comm.transport import transport_named
+from ..kernels.launch import Memory
 from ..kernels.sparse.interface import Readers
+from ..planning.eager import eager
 from ..runtime import run
 from ..runtime.call import Call
-from ..runtime.eager import eager
+from ..runtime.plan import Ready
+from ..runtime.program import Instruction, execute
 from .plan import MobaPlan, Settings
 
 _NAME = "moba_attention"
@@ -39,18 +42,27 @@ class _Attention(torch.autograd.Function):
 
 @run.on_its_device
 def _forward(call: Call, ctx: Any) -> tuple[Tensor, Tensor | None]:
-    find, shown = partial(run.find_plan, kind=MobaPlan), None
-    plan: MobaPlan = run.agree(call, _NAME, find, transport_named(call.group))
     q, k = (x if x.dim() == 4 else x[None] for x in call[:2])
-    plan.tables.use()
-    chosen = plan.choose(q, k)
-    readers = None if chosen is None else Readers.of(chosen, plan.chunks.count)
-    if Settings(*call.numbers).return_chunks:
-        shown = plan.by_document(q, chosen).view(*call.q.shape[:-1], plan.slots)
-    del chosen
 
-    memory = plan.run(run.FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call, readers=readers)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*call[:3], memory["out"], memory["lse"], *(readers or ())[:2])
-    ctx.options, ctx.plan = call[3:], plan
-    return memory["out"], shown
+    def prepare(plan: MobaPlan) -> Ready:
+        ready = plan.prepare(run.FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call)
+        ready.memory["key sums"] = plan.key_sums(k)
+        return ready
+
+    def choose(plan: MobaPlan, memory: Memory) -> None:
+        chosen = plan.choose(q, memory.pop("key sums"))
+        memory["readers"] = None if chosen is None else Readers.of(chosen, plan.chunks.count)
+        if Settings(*call.numbers).return_chunks:
+            memory["chunks"] = plan.by_document(q, chosen).view(*call.q.shape[:-1], plan.slots)
+
+    def finish(plan: MobaPlan, ready: Ready) -> tuple[Tensor, Tensor | None]:
+        first = Instruction([], partial(choose, plan), [], "ring_flash_attn choose")
+        execute([first, *ready.program], memory := ready.memory, plan.transport)
+        out, readers = memory["out"], memory["readers"]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*call[:3], out, memory["lse"], *(readers or ())[:2])
+        ctx.options, ctx.plan = call[3:], plan
+        return out, memory.get("chunks")
+
+    find = partial(run.find_plan, kind=MobaPlan)
+    return run.together(call, _NAME, transport_named(call.group), find, prepare, finish)

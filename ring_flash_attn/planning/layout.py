@@ -10,6 +10,7 @@ import torch
 from . import balance, cuts
 from .boundaries import Array, Integers, integer_vector, read_boundaries
 from .cuts import Cut
+from .eager import eager
 from .limits import check_mask, check_rank, check_world_size
 from .runs import Runs
 from .spans import Window
@@ -47,6 +48,7 @@ class Layout:
             self._code = torch.from_numpy(code)
 
     @classmethod
+    @eager
     def contiguous(
         cls, cu_seqlens: int | Integers, world_size: int, per_document: bool = False
     ) -> "Layout":
@@ -55,16 +57,19 @@ class Layout:
         return cls(kind, read_boundaries(cu_seqlens), world_size)
 
     @classmethod
+    @eager
     def zigzag(cls, cu_seqlens: int | Integers, world_size: int) -> "Layout":
         """Rank r of W holds chunks r and 2W-1-r of each document, which evens out causal work."""
         return cls("zigzag", read_boundaries(cu_seqlens), world_size)
 
     @classmethod
+    @eager
     def striped(cls, cu_seqlens: int | Integers, world_size: int) -> "Layout":
         """Token t of the pack is on rank t % W."""
         return cls("striped", read_boundaries(cu_seqlens), world_size)
 
     @classmethod
+    @eager
     def balanced(
         cls,
         cu_seqlens: int | Integers,
@@ -82,6 +87,7 @@ class Layout:
         return cls("balanced", boundaries, world_size, cut)
 
     @classmethod
+    @eager
     def from_indices(
         cls, cu_seqlens: int | Integers, indices_by_rank: Sequence[Integers]
     ) -> "Layout":
@@ -111,21 +117,25 @@ class Layout:
         """The global document boundaries, as a new int64 CPU tensor."""
         return torch.from_numpy(self._boundaries.copy())
 
+    @eager
     def indices(self, rank: int) -> torch.Tensor:
         """The global index of each of the rank's tokens: int64, ascending, on the CPU."""
         return torch.from_numpy(self._cut.indices(check_rank(rank, self._world_size)))
 
+    @eager
     def positions(self, rank: int) -> torch.Tensor:
         """The position of each of the rank's tokens inside its document, for RoPE."""
         index = self.indices(rank).numpy()
         document = np.searchsorted(self._boundaries, index, side="right") - 1
         return torch.from_numpy(index - self._boundaries[document])
 
+    @eager
     def shard(self, x: torch.Tensor, rank: int, dim: int = 0) -> torch.Tensor:
         """The rank's part of `x`, which holds the whole pack along `dim`."""
         check_length(x, "x", dim, self.num_tokens, "the whole pack")
         return x.index_select(dim, _send_to(self.indices(rank), x.device))
 
+    @eager
     def unshard(self, parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
         """Every rank's part, joined along `dim` in global order."""
         if len(parts) != self._world_size:

@@ -9,10 +9,10 @@ from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport
 from ..kernels.tables import Tables, capturing
 from ..planning.cache import Cache
+from ..planning.eager import eager
 from ..planning.layout import Layout, check_length
 from ..planning.spec import accum_dtype
 from .call import unusable
-from .eager import eager
 from .shards import check_world
 
 _tables: Cache[Tables] = Cache()
@@ -20,7 +20,7 @@ _tables: Cache[Tables] = Cache()
 
 @eager
 def gather(x: Tensor, layout: Layout, transport: Transport, dim: int, check: bool) -> Tensor:
-    def validate() -> tuple[None, Fields]:
+    def validate() -> Fields:
         if not isinstance(layout, Layout):
             raise ValueError(f"layout is a {type(layout).__name__}; pass a Layout")
         if fault := unusable(x):
@@ -29,43 +29,63 @@ def gather(x: Tensor, layout: Layout, transport: Transport, dim: int, check: boo
         check_length(x, "x", dim, layout._cut.counts[transport.rank], f"rank {transport.rank}")
         transport.check_device(x.device, "x", point_to_point=False)
         shape = ["tokens" if at == dim % x.dim() else str(n) for at, n in enumerate(x.shape)]
-        return None, {
+        return {
             "the call": "gather",
             "layout": layout,
             "shape": f"[{', '.join(shape)}]",
             "dtype": x.dtype,
             "device": x.device.type,
-            "requires_grad": x.requires_grad and torch.is_grad_enabled(),
+            "requires_grad": x.requires_grad and grad_enabled,
         }
 
-    agreed(transport, check and not (isinstance(x, Tensor) and capturing(x.device)), validate)
-    return _Gather.apply(x.movedim(dim, 0), layout, transport, check).movedim(0, dim)
+    grad_enabled = torch.is_grad_enabled()
+    return _Gather.apply(x, layout, transport, dim, check, validate).movedim(0, dim)
 
 
 class _Gather(torch.autograd.Function):
-    """Tokens are along dimension 0."""
+    """The result has its tokens along dimension 0."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layout: Layout, transport: Transport, check: bool) -> Tensor:
-        tables = _tables.get((layout, x.device), lambda: Tables(x.device), layout.num_tokens)
-        padded = int(layout._cut.counts.max())
-        ctx.state = layout, transport, check, tables, padded, len(x)
-        part, whole = (x.new_empty((n * padded, *x.shape[1:])) for n in (1, transport.size))
-        part[: len(x)] = x
-        transport.all_gather(whole, part)
-        return whole.index_select(0, _rows(layout, tables))
+    def forward(ctx: Any, x: Any, *options: Any) -> Tensor:
+        layout, transport, dim, check, validate = options
+
+        def prepare() -> tuple[tuple[Tensor, ...], Fields]:
+            fields, mine = validate(), x.movedim(dim, 0)
+            tables = _tables.get((layout, x.device), lambda: Tables(x.device), layout.num_tokens)
+            padded = int(layout._cut.counts.max())
+            ctx.state = layout, transport, dim, check, tables, padded, len(mine), fields
+            counts = padded, transport.size * padded, layout.num_tokens
+            part, whole, result = (x.new_empty((n, *mine.shape[1:])) for n in counts)
+            part[: len(mine)] = mine
+            return (part, whole, _rows(layout, tables), result), fields
+
+        def finish(buffers: tuple[Tensor, ...]) -> Tensor:
+            part, whole, rows, result = buffers
+            transport.all_gather(whole, part)
+            return torch.index_select(whole, 0, rows, out=result)
+
+        captured = isinstance(x, Tensor) and capturing(x.device)
+        return agreed(transport, check and not captured, prepare, finish)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        layout, transport, check, tables, padded, tokens = ctx.state
-        fields: Fields = {"the call": "gather's backward", "layout": layout}
-        agreed(transport, check and not capturing(grad.device), lambda: (None, fields))
-        shape, dtype = grad.shape[1:], accum_dtype(grad.dtype)
-        whole = grad.new_zeros((transport.size * padded, *shape), dtype=dtype)
-        whole.index_copy_(0, _rows(layout, tables), grad.to(dtype))
-        transport.reduce_scatter(part := whole.new_empty((padded, *shape)), whole)
-        return part[:tokens].to(grad.dtype), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        layout, transport, dim, check, tables, padded, tokens, fields = ctx.state
+
+        def prepare() -> tuple[tuple[Tensor, Tensor], Fields]:
+            shape, dtype = grad.shape[1:], accum_dtype(grad.dtype)
+            whole = grad.new_zeros((transport.size * padded, *shape), dtype=dtype)
+            whole.index_copy_(0, _rows(layout, tables), grad.to(dtype))
+            part = whole.new_empty((padded, *shape))
+            return (part, whole), fields | {"the call": "gather's backward"}
+
+        def finish(buffers: tuple[Tensor, Tensor]) -> Tensor:
+            transport.reduce_scatter(*buffers)
+            return buffers[0][:tokens].to(grad.dtype).movedim(0, dim)
+
+        transport.check_alive()
+        checked = check and not capturing(grad.device)
+        return agreed(transport, checked, prepare, finish), *[None] * 5
 
 
 def _rows(layout: Layout, tables: Tables) -> Tensor:

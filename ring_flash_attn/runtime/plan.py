@@ -1,6 +1,7 @@
 """A Plan: all that calls of one kind share. It is made once, and then only run."""
 
 import weakref
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,16 +19,35 @@ from ..planning.share import Share
 from ..planning.spec import accum_dtype
 from ..planning.strategies import Pass, schedule
 from .call import Call
-from .program import Binder, Instruction, execute
+from .program import Binder, Instruction, peak
 from .validate import validate
 
-_Bound = tuple[list[Instruction], Memory, list[str]]  # With the names of tensors to be copied.
+
+class _Bound(NamedTuple):
+    program: list[Instruction]
+    indices: Memory
+    unreadable: list[str]  # The caller's tensors that must be copied.
+    peak: list[int]
+
+
+class Ready(NamedTuple):
+    """A pass that has sent nothing yet."""
+
+    program: list[Instruction]
+    memory: Memory
+    peak: list[int]
+
+    def rehearse(self) -> None:
+        """Has the allocator find the pass's memory now, when all ranks can still hear of a lack."""
+        _ = [self.memory["q"].new_empty(size, dtype=torch.uint8) for size in self.peak]
+
+
 # Plans that differ only in how they score have the same tables.
 _tables: "weakref.WeakValueDictionary[object, Tables]" = weakref.WeakValueDictionary()
 
 
 class Plan:
-    """Making one checks the call and sends nothing. Use it only once the ranks have agreed."""
+    """Making one checks the call and sends nothing. Nor does `prepare`, once it is connected."""
 
     def __init__(self, call: Call, transport: Transport) -> None:
         self.request, self.transport = validate(call, transport), transport
@@ -42,9 +62,20 @@ class Plan:
         self._programs: dict[object, _Bound] = {}
 
     @property
+    def connected(self) -> bool:
+        return (self.tables.device.type, self._widely) in self.transport.connected
+
+    def connect(self) -> None:
+        self.transport.connect(self.tables.device, self._widely)
+
+    @property
+    def _widely(self) -> bool:
+        return self.spec.strategy in ("auto", "direct")
+
+    @property
     def share(self) -> Share:
         def make() -> Share:
-            self.transport.connect(self.tables.device)
+            self.connect()
             route = routes.choose(self.spec, Cluster(self.transport.hosts, self.request.rates))
             return Share(self.spec, route, self.transport.rank, self.request.shard.queries)
 
@@ -53,13 +84,13 @@ class Plan:
     def kernels(self, backend: str) -> Kernels:
         return Kernels(backends.load(backend), self.tables)
 
-    def run(self, task: Pass, given: Memory, call: Call, **more: object) -> Memory:
-        """One pass on the tensors that its Schedule is `given`. Returns them and the results."""
+    def prepare(self, task: Pass, given: Memory, call: Call, **more: object) -> Ready:
+        """One pass on the tensors that its Schedule is `given`."""
         self.tables.use()
         key = task, *[(x.stride(), x.data_ptr() % ALIGNMENT) for x in given.values()]
         if (found := self._programs.get(key)) is None:
             found = self._programs[key] = self._bind(task, given)
-        program, indices, unreadable = found
+        program, indices, unreadable, sizes = found
         memory = {**given, **indices, **more}
         for name in unreadable:
             memory[name] = _readable(name, given[name])
@@ -67,8 +98,7 @@ class Plan:
             memory["sinks"] = call.sinks.to(self.accum).contiguous()
         if call.alibi_slopes is not None:
             memory["slopes"] = self._slopes(call.alibi_slopes)
-        execute(program, memory)
-        return memory
+        return Ready(program, memory, sizes)
 
     def padded(self, x: Tensor, dim: int = -3, fill: float = 0.0) -> Tensor:
         """With rows for the caller's padding."""
@@ -85,7 +115,8 @@ class Plan:
         def bind(backend: str) -> _Bound:
             binder = Binder(share, self.kernels(backend), scoring, self.transport, examples)
             program = binder.bind(steps)
-            return program, {str(name): x for name, x in binder.indices.items()}, unreadable
+            indices = {str(name): x for name, x in binder.indices.items()}
+            return _Bound(program, indices, unreadable, peak(program) if share.world > 1 else [])
 
         return backends.bind_first(self.request.backends, self.tables.device, bind)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,23 +24,25 @@ _FLYING = "transfers in flight"  # In a call's memory: their works, by the excha
 
 
 class Instruction(NamedTuple):
-    allocate: list[tuple[str, Callable[[Tensor], Tensor]]]  # Each takes a tensor on the device.
+    # A buffer's name, its bytes, and what makes it from any tensor on the device.
+    allocate: list[tuple[str, int, Callable[[Tensor], Tensor]]]
     launch: Launch | None
     free: list[str]
     label: str
+    transfers: Sequence[Transfer] = ()  # Those that it starts, with Refs for their tensors.
 
 
 _by_sizes: Cache[Instruction] = Cache(1024)  # A new pack has many of the last one's sizes.
 
 
-def execute(program: list[Instruction], memory: Memory) -> None:
+def execute(program: list[Instruction], memory: Memory, transport: Transport) -> None:
     """The one executor. `memory` holds the caller's tensors, and afterwards the results too."""
-    like, memory[_FLYING] = memory["q"], {}
+    like, memory[_FLYING], place = memory["q"], {}, 0
     # A range costs about as much host time as a launch, even when nobody is listening.
     profiled = torch.autograd._profiler_enabled()
     try:
-        for allocate, launch, free, label in program:
-            for name, make in allocate:
+        for allocate, launch, free, label, _ in program:
+            for name, _, make in allocate:
                 memory[name] = make(like)
             if launch and profiled:
                 with torch.profiler.record_function(label):
@@ -49,12 +51,44 @@ def execute(program: list[Instruction], memory: Memory) -> None:
                 launch(memory)
             for name in free:
                 del memory[name]
+            place += 1
     except Exception:
-        # Transfers must not outlive their buffers, nor stand in the way of the group's next.
-        for work in (work for works in memory[_FLYING].values() for work in works):
-            with contextlib.suppress(RuntimeError):
-                work.wait()
+        with contextlib.suppress(Exception):
+            _see_it_out(program[place:], memory, transport)
         raise
+
+
+def _see_it_out(rest: list[Instruction], memory: Memory, transport: Transport) -> None:
+    """After a failure, makes the transfers that the other ranks count on, and sends them NaN.
+
+    An unmatched transfer would hang the group, or take the next call's data.
+    """
+    if transport.stranded:
+        return
+    like, flying, transport.stranded = memory["q"], memory[_FLYING], True
+    for place in list(flying):
+        _wait(place, memory)
+    memory.clear()
+    for transfers in (x.transfers for x in rest if x.transfers):
+        ends: Any = [end for x in transfers for end in (x.source, x.target)]
+        sizes = {x.buffer: x.shape[0] * x.dtype.itemsize for x in ends}
+        buffers = {name: transport.allocate(like, n).fill_(255) for name, n in sizes.items()}
+        for work in transport.exchange(reader(transfers, "tensor")(buffers)):  # type: ignore[misc]
+            work.wait()
+        buffers.clear()
+    transport.stranded = False
+
+
+def peak(program: list[Instruction]) -> list[int]:
+    """The bytes of each buffer that is held when the most are."""
+    held: dict[str, int] = {}
+    found: list[int] = []
+    for x in program:
+        held |= {name: size for name, size, _ in x.allocate}
+        found = max(found, list(held.values()), key=sum)
+        for name in x.free:
+            del held[name]
+    return found
 
 
 class Binder:
@@ -83,8 +117,7 @@ class Binder:
             key = setting, tensors, place, *map(sizes.get, schedule.sizes[place])
             x = _by_sizes.get(key, functools.partial(self.instruction, step))
             if isinstance(op := step.op, ops.Exchange):
-                before_kernel = isinstance(steps[place + 1].op, ops.Attend)
-                x = x._replace(launch=self.exchange(op, place, before_kernel))
+                x = self.exchange(x, op, place, isinstance(steps[place + 1].op, ops.Attend))
             elif isinstance(op, ops.Attend):
                 x = x._replace(launch=self.attend(op), label=f"{self.name} step {next(kernels)}")
             program.append(x)
@@ -100,7 +133,10 @@ class Binder:
             launch = self.kernels.delta(self.operands(op.fields))
         elif isinstance(op, ops.Move):
             launch = self.kernels.move([self.sum(x) for x in op.sums])
-        makers = [(name, self.allocator(x)) for name, x in step.allocate.items()]
+        makers = [
+            (name, self.count(x.rows) * x.row_bytes, self.allocator(x))
+            for name, x in step.allocate.items()
+        ]
         return Instruction(makers, launch, step.free, f"{self.name} {type(op).__name__.lower()}")
 
     def allocator(self, x: Field) -> Callable[[Tensor], Tensor]:
@@ -166,15 +202,21 @@ class Binder:
         scale = self.scoring.scale if x.scaled else 1.0
         return Sum(self.ref(x.target), tuple(term(*y) for y in x.terms), scale)
 
-    def exchange(self, op: ops.Exchange, place: int, before_kernel: bool) -> Launch | None:
+    def exchange(
+        self, x: Instruction, op: ops.Exchange, place: int, before_kernel: bool
+    ) -> Instruction:
         transport, transfers = self.transport, tuple(map(self.transfer, op.messages))
         read: Any = reader(transfers, "tensor")
 
         def launch(memory: Memory) -> None:
-            memory[_FLYING][place] = transport.exchange(read(memory), before_kernel)
+            try:
+                memory[_FLYING][place] = transport.exchange(read(memory), before_kernel)
+            except Exception:
+                transport.stranded = True  # Some of them may have started.
+                raise
 
-        needed = any(x.sent or x.received or x.kind == "all_to_all" for x in transfers)
-        return launch if needed and self.shape.batch else None
+        needed = any(y.sent or y.received or y.kind == "all_to_all" for y in transfers)
+        return x._replace(launch=launch, transfers=transfers) if needed and self.shape.batch else x
 
     def transfer(self, message: ops.Message) -> Transfer:
         """With Refs for its tensors."""
@@ -194,5 +236,6 @@ class Binder:
 
 
 def _wait(place: int, memory: Memory) -> None:
-    for work in memory[_FLYING].pop(place, ()):
+    for work in memory[_FLYING].get(place, ()):
         work.wait()
+    memory[_FLYING].pop(place, None)

@@ -8,14 +8,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ..comm.agreement import Fields, agreed
+from ..comm.agreement import SEAMS, Fields, agreed
 from ..comm.transport import Transport, transport_named
 from ..kernels.tables import capturing
 from ..planning.cache import Cache
 from ..planning.layout import digest_of
 from ..planning.strategies import Pass
 from .call import OPTIONS, Call
-from .plan import Plan
+from .plan import Plan, Ready
+from .program import execute
 from .validate import check_like
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,17 +54,26 @@ def on_its_device(function: Function) -> Function:
 @on_its_device
 def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
     """`out` in `out_dtype`, `lse`, the dropout seed that all ranks used, and the Plan."""
-    plan, seed = agree(call, "attention", find_plan, transport_named(call.group)), None
-    if call.dropout_p and call.seed_tensor is None:
-        seed = call.q.new_full((1,), call.seed, dtype=torch.int64)  # type: ignore[arg-type]
-    elif call.dropout_p and call.seed_tensor is not None:
-        seed = call.seed_tensor.reshape(1).to(call.q.device, non_blocking=call.q.is_cuda, copy=True)
-        plan.transport.broadcast(seed)
-    memory = plan.run(FORWARD, {"q": call.q, "k": call.k, "v": call.v}, call, seed=seed)
-    out, lse = memory["out"], memory["lse"]
-    if plan.padding:
-        out, lse = plan.padded(out), plan.padded(lse, -1, -torch.inf)
-    return out, lse, seed, plan
+
+    def prepare(plan: Plan) -> Ready:
+        q, seed = call.q, None
+        if call.dropout_p and call.seed_tensor is None:
+            seed = q.new_full((1,), call.seed, dtype=torch.int64)  # type: ignore[arg-type]
+        elif call.dropout_p and call.seed_tensor is not None:
+            seed = call.seed_tensor.reshape(1).to(q.device, non_blocking=q.is_cuda, copy=True)
+        return plan.prepare(FORWARD, {"q": q, "k": call.k, "v": call.v}, call, seed=seed)
+
+    def finish(plan: Plan, ready: Ready) -> Any:
+        program, memory, _ = ready
+        if (seed := memory["seed"]) is not None and call.seed_tensor is not None:
+            plan.transport.broadcast(seed)
+        execute(program, memory, plan.transport)
+        out, lse = memory["out"], memory["lse"]
+        if plan.padding:
+            out, lse = plan.padded(out), plan.padded(lse, -1, -torch.inf)
+        return out, lse, seed, plan
+
+    return together(call, "attention", transport_named(call.group), find_plan, prepare, finish)
 
 
 @on_its_device
@@ -82,21 +92,30 @@ def backward(
             check_like(name, x, result_shapes(call.q, call.v)[name == "lse"], call.q.device)
         return found
 
+    def prepare(plan: Plan) -> Ready:
+        shape, given = plan.spec.shape, {"q": call.q, "k": call.k, "v": call.v}
+        given |= {"out": as_type(out, shape.out_dtype), "dout": as_type(dout, shape.dtype)}
+        for name, x in (("lse", lse), ("dlse", dlse)):
+            if x is not None:
+                given[name] = as_type(x[..., : plan.rows] if plan.padding else x, plan.accum)
+        task = Pass(True, any(call.needs_grad[1:3]), dlse is not None)
+        return plan.prepare(task, given, call, seed=call.seed_tensor, **more)
+
+    def finish(plan: Plan, ready: Ready) -> Any:
+        execute(ready.program, memory := ready.memory, plan.transport)
+        dq, dk, dv = (plan.padded(memory[name]) for name in ("dq", "dk", "dv"))
+        if call.sinks is None:
+            return dq, dk, dv, None
+        lse = memory["lse"]  # A sink is a key whose value is 0.
+        weights = (memory["sinks"][:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
+        dsinks = -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1)
+        return dq, dk, dv, dsinks.to(call.sinks.dtype)
+
+    # A new group may have the name of the forward's.
+    if forwards := plan or getattr(lse.untyped_storage(), "_plan", None):
+        forwards.transport.check_alive()
     transport = plan.transport if plan else transport_named(call.group)
-    plan, more["seed"] = agree(call, f"{of}'s backward", find, transport), call.seed_tensor
-    shape, given = plan.spec.shape, {"q": call.q, "k": call.k, "v": call.v}
-    given |= {"out": as_type(out, shape.out_dtype), "dout": as_type(dout, shape.dtype)}
-    for name, x in (("lse", lse), ("dlse", dlse)):
-        if x is not None:
-            given[name] = as_type(x[..., : plan.rows] if plan.padding else x, plan.accum)
-    memory = plan.run(Pass(True, any(call.needs_grad[1:3]), dlse is not None), given, call, **more)
-    dq, dk, dv = (plan.padded(memory[name]) for name in ("dq", "dk", "dv"))
-    if call.sinks is None:
-        return dq, dk, dv, None
-    lse = given["lse"]  # A sink is a key whose value is 0.
-    weights = (memory["sinks"][:, None] - lse).exp().masked_fill(lse == -torch.inf, 0.0)
-    dsinks = -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1)
-    return dq, dk, dv, dsinks.to(call.sinks.dtype)
+    return together(call, f"{of}'s backward", transport, find, prepare, finish)
 
 
 def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -104,19 +123,29 @@ def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def agree(
-    call: Call, what: str, find: Callable[[Call, Transport], SomePlan], transport: Transport
-) -> SomePlan:
-    """The call's Plan, once all ranks have found their calls valid, and the same."""
+def together(
+    call: Call, what: str, transport: Transport, find: Callable[[Call, Transport], SomePlan],
+    prepare: Callable[[SomePlan], Ready], finish: Callable[[SomePlan, Ready], Any],
+) -> Any:  # fmt: skip
+    """`finish`, once all ranks have found their calls valid and the same, and are ready."""
+    if not (transport.peers and call.check) or capturing(call.q.device):
+        plan = find(call, transport)
+        return finish(plan, prepare(plan))
 
-    def described() -> tuple[SomePlan, Fields]:
+    def describe() -> tuple[tuple[SomePlan, Ready | None], Fields]:
         plan, seed = find(call, transport), call.seed if call.dropout_p else None
-        grads = {"requires_grad of (q, k, v, sinks)": tuple(call.needs_grad)}
-        return plan, {"the call": what, **plan.fields, "seed": seed, **grads}
+        if ready := prepare(plan) if plan.connected else None:
+            ready.rehearse()
+        fields: Fields = {"the call": what, **plan.fields, "seed": seed}
+        fields[SEAMS] = plan.request.shard.seams
+        return (plan, ready), fields | {"requires_grad of (q, k, v, sinks)": tuple(call.needs_grad)}
 
-    if transport.peers and call.check and not capturing(call.q.device):
-        return agreed(transport, True, described)
-    return find(call, transport)
+    def go(found: tuple[SomePlan, Ready | None]) -> Any:
+        plan, ready = found
+        return finish(plan, ready) if ready else plan.connect()
+
+    # A group's first call only connects at first, since planning needs the ranks' machines.
+    return agreed(transport, True, describe, go) or agreed(transport, True, describe, go)
 
 
 def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:

@@ -11,9 +11,9 @@ from ..comm.transport import Transport
 from ..planning.boundaries import Array, read_boundaries
 from ..planning.layout import Layout, decode
 from ..planning.limits import MAX_TOKENS
+from ..planning.seams import NO_SEAMS, Seams
 from ..planning.spans import Queries, Window
 from .call import Call
-from .seams import Seams
 
 _ANY_SHARDS = "attention() with a Layout takes shards of any length"
 _PREPARE = "pass what llama3_flash_attn_prepare_cu_seqlens returns for this rank"
@@ -34,7 +34,7 @@ class Shard(NamedTuple):
     fields: Fields
     queries: Queries | None = None  # If the rank states its own, it gathers all keys,
     gathered_heads: int = 0  # so many heads at a time,
-    seams: Seams | None = None  # and this is what its neighbours must confirm.
+    seams: Seams = NO_SEAMS  # and this is what its neighbours must confirm.
 
 
 def read(call: Call, transport: Transport) -> Shard:

@@ -15,6 +15,7 @@ from ..api import gather
 from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport, transport_of
 from ..planning.boundaries import Integers
+from ..planning.eager import eager
 from ..planning.layout import Layout
 from ..planning.spec import accum_dtype
 from ..runtime.shards import check_world
@@ -23,6 +24,7 @@ from .packing import IGNORED, Pack, collated_edges, describe, pack_rows
 _LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
 
 
+@eager
 def shard_batch(
     input_ids: Tensor,
     *,
@@ -58,12 +60,13 @@ def shard_batch(
     """
     transport = transport_of(group)
 
-    def validate() -> tuple[tuple[Pack, Layout], Fields]:
+    def prepare() -> tuple[tuple[Pack, Layout, list[Tensor]], Fields]:
         edges = collated_edges(collated, cu_seqlens, position_ids)
         pack = pack_rows(input_ids, labels, position_ids, edges, attention_mask, transport.size)
         cut = _cut(layout, pack.boundaries, transport)
         ids, positions, targets = (f"checksum {zlib.crc32(x.data):08x}" for x in pack.tokens)
-        return (pack, cut), {
+        mine, to = cut._cut.indices(transport.rank), input_ids.device if device is None else device
+        return (pack, cut, [torch.from_numpy(x[mine])[None].to(to) for x in pack.tokens]), {
             "the call": "shard_batch",
             "input_ids": f"shape {tuple(input_ids.shape)} with {ids}",
             "labels": targets,
@@ -71,9 +74,7 @@ def shard_batch(
             "layout": cut,
         }
 
-    pack, cut = agreed(transport, check, validate)
-    device, mine = input_ids.device if device is None else device, cut._cut.indices(transport.rank)
-    ids, positions, targets = (torch.from_numpy(x[mine])[None].to(device) for x in pack.tokens)
+    pack, cut, (ids, positions, targets) = agreed(transport, check, prepare)
     return ShardedBatch(
         inputs={
             "input_ids": ids,
@@ -139,13 +140,15 @@ class ShardedBatch:
         return packed.new_zeros(real.shape).masked_scatter(real, packed.roll(1))
 
     def _token_losses(self, method: str, logits: Tensor, count: Any = 1) -> Tensor:
-        # A compiled graph cannot hold the exchange between the hosts.
-        check = self._check and not torch.compiler.is_compiling()
-        agreed(self._transport, check, lambda: self._validate(method, logits, count))
-        rows = logits.flatten(0, -2).to(accum_dtype(logits.dtype))
-        return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none")
+        def prepare() -> tuple[Tensor, Fields]:
+            fields = self._validate(method, logits, count)
+            rows = logits.flatten(0, -2).to(accum_dtype(logits.dtype))
+            return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none"), fields
 
-    def _validate(self, method: str, logits: Any, count: Any) -> tuple[None, Fields]:
+        # A compiled graph cannot hold the exchange between the hosts.
+        return agreed(self._transport, self._check and not torch.compiler.is_compiling(), prepare)
+
+    def _validate(self, method: str, logits: Any, count: Any) -> Fields:
         tokens = self.labels.shape[1]
         if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((1, tokens), (tokens,)):
             raise ValueError(
@@ -159,10 +162,10 @@ class ShardedBatch:
         if not _is_count(count):
             raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
         if isinstance(count, Tensor):
-            return None, {"the call": method, "num_targets": "a tensor"}
+            return {"the call": method, "num_targets": "a tensor"}
         if self.num_targets and not count:
             raise ValueError("num_targets is 0, but this batch has targets; count them too")
-        return None, {"the call": method, "num_targets": float(count)}
+        return {"the call": method, "num_targets": float(count)}
 
 
 def keep_attention() -> Any:

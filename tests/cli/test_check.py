@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import socket
 import subprocess
 import sys
 import types
@@ -12,7 +13,7 @@ import torch
 
 import ring_flash_attn
 from ring_flash_attn import cli, reference
-from ring_flash_attn.cli import check_calls, launch
+from ring_flash_attn.cli import check_calls, check_ranks, launch
 
 SMALL = "--heads 2 --head-size 8"
 
@@ -38,7 +39,7 @@ def passing(line, pool=None):
 
 def refusal(line):
     status, out, err = command(None, line)
-    assert (status, out) == (2, "")
+    assert status == 2 and "==" not in out
     return err
 
 
@@ -264,3 +265,25 @@ def test_on_a_gpu_the_mean_error_is_close_to_flash_attentions(nccl, flags):
             theirs = result["flash_attn"]["error"]
             assert theirs["max"] <= result["rule"]["allowed"]
             assert result["error"]["mean"] <= 1.25 * theirs["mean"]
+
+
+def with_another_version_on_rank_5(group):
+    version = "0.1" if group.rank() == 5 else check_ranks.__version__
+    with mock.patch.object(check_ranks, "__version__", version):
+        return [command(group, f"--layout zigzag {SMALL} {how}")[1] for how in ("", "--json")]
+
+
+def test_each_rank_is_described_and_one_that_differs_is_flagged(gloo):
+    text, data = gloo.run(8, with_another_version_on_rank_5)[0]
+    ranks = json.loads(data)["ranks"]
+    assert [n for n, x in enumerate(ranks) if "versions" in x["differs"]] == [5]
+    assert all(x["channel"] == "connected" and 0 < x["transfer_ms"] < 60_000 for x in ranks)
+    assert f"rank 7 on {socket.gethostname()}: CPU, back end torch" in text
+    assert text.index("rank 5 on") < text.index("in versions") < text.index("rank 6 on")
+
+
+def test_a_link_is_slow_only_beside_those_of_its_kind():
+    alike = dict.fromkeys(["card", "versions", "backend", "channel"], "")
+    times = [1, 1, 1, 8, 1, 4, 1, 9]  # Ranks 3 and 7 send to the other machine.
+    ranks = [alike | {"host": n // 4, "transfer_ms": ms} for n, ms in enumerate(times)]
+    assert check_ranks.oddities(ranks) == [[]] * 5 + [["transfer_ms"]] + [[]] * 2

@@ -206,17 +206,3 @@ def test_a_lost_rank_gives_the_others_an_error(how):
         assert pool.run(3, fails_on_rank_1, how, may_die=[1]) == ["raised", None, "raised"]
     finally:
         pool.close()
-
-
-def keys_left_in_the_store(group):
-    attention(**good_arguments(), group=group)
-    dist.barrier(group)
-    return [
-        key
-        for key in dist.distributed_c10d._get_default_store().list_keys()
-        if "ring_flash_attn" in key
-    ]
-
-
-def test_no_address_stays_in_the_store_to_mislead_a_later_group(gloo):
-    assert gloo.run(3, keys_left_in_the_store) == [[]] * 3

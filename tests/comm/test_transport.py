@@ -18,7 +18,7 @@ from tests.support.cases import STRATEGIES
 def call_and_destroy(_):
     group, x = dist.new_group(), torch.randn(4, 2, 8)
     attention(x, x, x, Layout.zigzag(4 * group.size(), group.size()), group=group)
-    left = weakref.ref(group), weakref.ref(agreement._channels[group])
+    left = weakref.ref(group), weakref.ref(agreement._agreements[group].channel)
     dist.destroy_process_group(group)
     del group
     gc.collect()

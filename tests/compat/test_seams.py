@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
-from ring_flash_attn.runtime.seams import Seams, mismatch
+from ring_flash_attn import llama3_flash_attn_varlen_func
+from ring_flash_attn.planning.seams import Seams
 
 
 def stated(pack, causal, rank, world, length=None):
@@ -16,6 +17,11 @@ def stated(pack, causal, rank, world, length=None):
         torch.tensor(pack), causal, rank, world, padded_length=length
     )
     return queries.numpy(), keys.numpy() + part.start
+
+
+def mismatch(everyones):
+    pairs = zip(everyones, [everyones[-1], *everyones], strict=False)
+    return [mine.mismatch(before) for mine, before in pairs if not mine.follows(before)] or None
 
 
 def verdict(arguments, rows, causal):
@@ -56,18 +62,43 @@ def test_packs_with_padding_and_empty_documents_pass():
         assert verdict(arguments, rows, causal) is None, (pack, world, rows, causal)
 
 
+def call(group, pack, prepared, rank, causal, rows):
+    queries, keys, *_, part = prepare(
+        torch.tensor(pack), prepared, rank, group.size(), padded_length=rows * group.size()
+    )
+    x, options = torch.ones(rows, 1, 8), {"causal": causal, "group": group}
+    return llama3_flash_attn_varlen_func(x, x, x, queries, keys, 0, 0, 1, part, **options)
+
+
+def refused(group, packs, ranks, prepared, causal, message):
+    with pytest.raises(ValueError, match=message):
+        call(group, packs[group.rank()], prepared, ranks[group.rank()], causal, 16)
+    assert (call(group, [0, 20, 32], causal, group.rank(), causal, 16) == 1).all()
+
+
 @pytest.mark.parametrize(
-    ("packs", "ranks", "prepared", "causal", "message"),
+    "case",
     [
-        ([[0, 20, 32], [0, 10, 32]], (0, 1), True, True, "0 and 1: .*token 0 on .*token 10 on"),
-        ([[0, 20, 32], [0, 24, 32]], (0, 1), False, False, "token 0 to 20 on .* 0 to 24 on"),
-        ([[0, 14], [0, 32]], (0, 1), True, True, "none crosses on the first"),
-        ([[0, 20, 32]] * 2, (0, 0), True, True, "on rank 1, cu_seqlens_k and local_k_slice"),
-        ([[0, 20, 32]] * 2, (0, 1), False, True, "on rank 0, .*this call's causal"),
-        ([[0, 20, 32]] * 2, (0, 1), True, False, "none crosses on the first.*this call's causal"),
+        ([[0, 20, 32], [0, 10, 32]], (0, 1), True, True, "rank 1: .*token 10 here, .*token 0 on"),
+        ([[0, 20, 32], [0, 24, 32]], (0, 1), False, False, "0 to 24 here, .* 0 to 20 on"),
+        ([[0, 14], [0, 32]], (0, 1), True, True, "there is none on the rank before"),
+        ([[0, 20, 32]] * 2, (0, 0), True, True, "on rank 1: .*other keys than its own"),
+        ([[0, 20, 32]] * 2, (0, 1), False, True, "on rank 0: .*this call's causal"),
+        ([[0, 20, 32]] * 2, (0, 1), True, False, "none on the rank before.*this call's causal"),
     ],
 )
-def test_a_mismatch_names_the_ranks(packs, ranks, prepared, causal, message):
-    arguments = [stated(x, prepared, rank, 2, 32) for x, rank in zip(packs, ranks, strict=True)]
-    with pytest.raises(ValueError, match=message):
-        raise ValueError(verdict(arguments, 16, causal))
+def test_a_mismatch_is_named_on_every_rank(gloo, case):
+    gloo.run(2, refused, *case)
+
+
+def each_seam_in_turn(group):
+    world, rank = group.size(), group.rank()
+    for seam in range(1, world):  # The ranks from here on begin a document a token later.
+        pack = [0, 4 * seam - 2 + (rank >= seam), 4 * seam + 1, 4 * world]
+        with pytest.raises(ValueError, match=f"on rank {seam}: cu_seqlens_k"):
+            call(group, pack, True, rank, True, 4)
+
+
+@pytest.mark.parametrize("world", [3, 4, 7, 8])
+def test_every_rank_hears_of_any_one_seam(gloo, world):
+    gloo.run(world, each_seam_in_turn)

@@ -263,12 +263,42 @@ def refused_on_rank_1(group, step, changes):
         {"v_cache": zeros(0)},
         {"v_cache": zeros(4, 12, 2 * 16)},
         {"q": zeros(4, 1, 4, 16).requires_grad_()},
+        {"v_cache": zeros(4, 12, 24)},
+        {"q": None},
     ],
 )
 def test_one_ranks_bad_input_raises_on_all_and_leaves_the_group_usable(gloo, changes):
     errors, usable = zip(*gloo.run(3, refused_on_rank_1, Step(UNEVEN), changes), strict=True)
     assert errors[1].startswith(*changes) and all(usable)
-    assert errors[0] == errors[2] and "rank 1 of the group refused" in errors[0]
+    assert errors[0] == errors[2] == f"on rank 1: {errors[1]}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": zeros(4, 1, 4, 16).double()}, "but q is torch.float64"),
+        ({"q": zeros(4, 2, 4, 16)}, "disagree on the shape of q"),
+        ({"q": zeros(4, 1, 8, 16)}, "disagree on the shape of q"),
+        ({"scale": 3.0}, "disagree on scale"),
+        ({"sinks": zeros(4)}, "disagree on sinks"),
+    ],
+)
+def test_a_rank_whose_part_would_differ_raises_on_all(gloo, changes, message):
+    errors, usable = zip(*gloo.run(3, refused_on_rank_1, Step(UNEVEN), changes), strict=True)
+    assert all(message in error for error in errors) and all(usable)
+
+
+def appended_on_rank_1(group):
+    x = zeros(4, 2, 8)
+    cache = ShardedKVCache(x, x, Layout.zigzag(8, 2), capacity=20, group=group)
+    for _ in range(rank_in(group)):
+        cache.append(x[None, :1], x[None, :1])
+    with pytest.raises(ValueError, match="tokens appended: 0 on rank 0, but 1 on rank 1"):
+        cache.attend(x[None, :1])
+
+
+def test_an_append_that_one_rank_missed_is_noticed(gloo):
+    gloo.run(2, appended_on_rank_1)
 
 
 def made_differently_on_rank_1(group, changes):

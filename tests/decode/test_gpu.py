@@ -130,16 +130,14 @@ def test_a_graph_appends_and_attends_until_the_cache_is_full(nccl, world):
 
 def refused_on_rank_1(group, step):
     arguments = step.arguments(rank_in(group))
-    if rank_in(group) == 0:
-        return decode_attention(**arguments, group=group).isnan().all().item()
-    with pytest.raises(ValueError, match=r"cache_seqlens is .* on cpu"):
+    if rank_in(group) == 1:
         arguments["cache_seqlens"] = arguments["cache_seqlens"].cpu()
+    with pytest.raises(ValueError, match=r"cache_seqlens is .* on cpu"):
         decode_attention(**arguments, group=group)
-    return True
 
 
-def test_a_rank_that_refuses_its_cache_gives_the_others_nan(nccl):
-    assert all(nccl.run(2, refused_on_rank_1, REALISTIC.but(lengths=UNEVEN[:2])))
+def test_one_ranks_bad_cache_raises_on_all(nccl):
+    nccl.run(2, refused_on_rank_1, REALISTIC.but(lengths=UNEVEN[:2]))
 
 
 def test_calls_that_feed_each_other_do_not_overtake():

@@ -8,7 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import DeviceMesh
 
 import ring_flash_attn
-from ring_flash_attn import attention, llama3_flash_attn_prepare_cu_seqlens
+from ring_flash_attn import Layout, attention, llama3_flash_attn_prepare_cu_seqlens
+from ring_flash_attn.training import shard_batch
 from tests.support.cases import Case, assert_accurate, join
 
 
@@ -160,3 +161,17 @@ def test_autocast_narrows_the_inputs_and_nothing_else(gloo, compile_it):
     results = join(case.make_layout(), gloo.run(2, _autocast, case, compile_it))
     assert results["out"].dtype == torch.bfloat16
     assert_accurate(case, results)
+
+
+def test_layouts_and_batches_are_made_outside_the_graph():
+    graphs, ids = [], torch.arange(12)[None]
+
+    def on_the_host(edges):
+        layout = Layout.balanced(edges, 3)
+        parts = [layout.shard(ids, rank, 1) for rank in range(3)]
+        return layout.positions(1), layout.unshard(parts, 1), shard_batch(ids).labels
+
+    compiled = torch.compile(on_the_host, backend=lambda graph, _: graphs.append(graph) or graph)
+    for edges in ([0, 7, 12], [0, 2, 3, 12]):
+        torch.testing.assert_close(compiled(edges), on_the_host(edges))
+    assert not graphs

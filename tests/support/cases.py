@@ -166,7 +166,7 @@ def steering(group, case, wrapper=None):
         if case.crowded:
             forward = importlib.import_module("ring_flash_attn.kernels.hopper.forward")
             stack.enter_context(mock.patch.object(forward, "card", lambda _: Card((9, 0), 1, 0)))
-        transport_of(group).connect(torch.device(case.device))
+        transport_of(group).connect(torch.device(case.device), widely=True)
         wrapper = wrapper or (Dawdling if case.device == "cpu" else Wrapper)
         yield {"group": wrapper(transport_of(group), case.hosts), "check": False}
 

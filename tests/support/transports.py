@@ -38,8 +38,9 @@ class Wrapper(Transport):
         super().__init__(inner.group)
         self.inner, self.hosts, self.check_device = inner, hosts, inner.check_device
 
-    def connect(self, device):
-        self.inner.connect(device)
+    def connect(self, device, widely=False):
+        self.inner.connect(device, widely)
+        self.connected |= self.inner.connected
         self.hosts = self.hosts or self.inner.hosts
 
     def start(self, transfers):

@@ -4,12 +4,11 @@ It does if each rank's documents have the keys that lie with their queries, and 
 same of any document that crosses from one to the other.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..planning.boundaries import Array
+from .boundaries import Array
 
 # In place of a document's [start, stop): there is none, or the rank's arguments fit no pack.
 _NONE, _ASTRAY = (-1, -1), (-2, -2)
@@ -29,7 +28,7 @@ class Seams(NamedTuple):
         """For a rank that holds the rows [start, stop). `keys` are global boundaries."""
         held = np.flatnonzero(np.diff(queries))
         if not held.size:
-            return cls(*_NONE, *_NONE)
+            return NO_SEAMS
         first, last = keys[held], keys[held + 1]
         # Only the ends of a rank's rows cut a document, and a causal one's keys end with them.
         cut = first.clip(min=start), last if causal else last.clip(max=stop)
@@ -43,30 +42,25 @@ class Seams(NamedTuple):
         """The first rank follows the last."""
         return self[:2] == before[2:] or (self[:2] == _NONE and before.out_stop == _UNKNOWN)
 
+    def mismatch(self, before: "Seams") -> str:
+        """Why it does not follow the rank before."""
+        fault = (
+            "give a document other keys than its own"
+            if self[:2] == _ASTRAY
+            else f"differ on the document that crosses into this rank: {_describe(*self[:2])} "
+            f"here, but {_describe(*before[2:])} on the rank before"
+        )
+        return (
+            f"cu_seqlens_k and local_k_slice {fault}; pass what "
+            "llama3_flash_attn_prepare_cu_seqlens returns for each rank, given the same "
+            "cu_seqlens on all, the rank inside the group, and this call's causal"
+        )
 
-def mismatch(everyones: Sequence[Seams]) -> str | None:
-    """What is wrong with two or more ranks' arguments, if anything."""
-    remedy = (
-        "pass what llama3_flash_attn_prepare_cu_seqlens returns for each rank, given the same "
-        "cu_seqlens on all, the rank inside the group, and this call's causal"
-    )
-    for rank, seams in enumerate(everyones):
-        if seams[:2] == _ASTRAY:
-            return (
-                f"on rank {rank}, cu_seqlens_k and local_k_slice give a document other keys than "
-                f"its own; {remedy}"
-            )
-    for rank, seams in enumerate(everyones):
-        if not seams.follows(before := everyones[rank - 1]):
-            return (
-                f"cu_seqlens_k and local_k_slice differ on the document between ranks {rank - 1} "
-                f"and {rank}: {_describe(*before[2:])} on the first, but {_describe(*seams[:2])} "
-                f"on the second; {remedy}"
-            )
-    return None
+
+NO_SEAMS = Seams(*_NONE, *_NONE)
 
 
 def _describe(start: int, stop: int) -> str:
     if (start, stop) == _NONE:
-        return "none crosses"
+        return "there is none"
     return f"it runs from token {start}" + f" to {stop}" * (stop != _UNKNOWN)
