@@ -27,14 +27,14 @@ _SLOW = 3  # Times the median of the links of its kind, inside a machine or betw
 def describe(problem: Problem, device: torch.device) -> list[Record]:
     """Collective. The JSON's "ranks"."""
     transport, on_gpu = transport_of(None), device.type == "cuda"
-    state = agreement.state(transport) if transport.peers else "not needed"
+    state = agreement.state(transport) if transport.peers else "one rank"
     size, shape = 2**26 if on_gpu else 2**22, shape_of(problem.q, problem.v)
     mine = {
         "host": socket.gethostname(),
         "card": torch.cuda.get_device_name(device) if on_gpu else "CPU",
         "versions": _versions(on_gpu),
         "backend": backends.candidates("auto", device, shape, Scoring(1.0), False)[0],
-        "channel": f"off: {state}" if isinstance(state, str) else "connected",
+        "channel": f"off ({state})" if isinstance(state, str) else "connected",
         "transfer_bytes": size,
         "transfer_ms": _transfer_ms(transport, device, size) if transport.peers else None,
     }

@@ -19,6 +19,7 @@ def test_a_benchmark_starts_and_explains_itself(script, monkeypatch, capsys):
     assert "--json" in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 def test_no_benchmark_hides_a_package_from_transformers():
     pytest.importorskip("transformers")
     command = [sys.executable, FOLDER / "model.py", "--help"]

@@ -35,6 +35,7 @@ def sweep(tmp_path_factory):
     return SimpleNamespace(printed=done.stdout, folder=folder, **saved)
 
 
+@pytest.mark.sweep
 def test_one_launch_sweeps_every_world_size_layout_and_strategy(sweep):
     calls = [(1, "zigzag", "ring"), *product([2], ("zigzag", "balanced"), STRATEGIES)]
     expected = product(("strong", "weak"), ("forward", "forward+backward"), calls)

@@ -76,7 +76,7 @@ def test_torchrun_with_no_options_checks_packed_qkv_varlen_and_zigzag():
         "ring_flash_attn_varlen_qkvpacked_func",
         "zigzag_ring_flash_attn_varlen_qkvpacked_func",
     ]
-    assert done.stdout.count("rank 1 ") == done.stdout.count("ok:") == 3 * 5
+    assert done.stdout.count("  rank 1 ") == done.stdout.count("ok:") == 3 * 5
     assert "PASSED" in done.stdout
 
 

@@ -122,6 +122,7 @@ def cannot_send(group):
         layer.attend()
 
 
+@pytest.mark.sweep
 def test_a_transfer_that_was_never_made_is_not_paired_with_the_next_calls():
     pool = Pool(2, timeout=3)
     try:

@@ -17,6 +17,7 @@ def test_torch_backend_matches_the_reference(gloo, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sweep
 def test_triton_backend_matches_the_reference_in_the_interpreter(gloo, seed):
     pytest.importorskip("triton")
     rng = random.Random(seed)

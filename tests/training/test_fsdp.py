@@ -101,6 +101,7 @@ def test_training_on_a_mesh_follows_one_process(gloo, wrapper):
     assert_follows_one_process(gloo.run(8, _train, wrapper, "cpu"), 1e-5)
 
 
+@pytest.mark.sweep
 def test_fsdp_with_bf16_checkpointing_and_compile_follows_one_process(gloo):
     by_rank = gloo.run(8, _train, "fsdp", "cpu", "aot_eager", **WIDE)
     assert_follows_one_process(by_rank, 0.01, **WIDE)
