@@ -1,5 +1,6 @@
 """What `check` says of each rank before it computes anything, and which ranks stand out."""
 
+import os
 import socket
 import statistics
 import time
@@ -27,6 +28,10 @@ _SLOW = 3  # Times the median of the links of its kind, inside a machine or betw
 def describe(problem: Problem, device: torch.device) -> list[Record]:
     """Collective. The JSON's "ranks"."""
     transport, on_gpu = transport_of(None), device.type == "cuda"
+    settings: list[Any] = [None] * transport.size
+    dist.all_gather_object(settings, os.environ.get(agreement.CHECK_VARIABLE) or "1")
+    if len(set(settings)) > 1:
+        raise ValueError(f"{agreement.CHECK_VARIABLE} is {settings}, by rank; set it alike on all")
     state = agreement.state(transport) if transport.peers else "one rank"
     size, shape = 2**26 if on_gpu else 2**22, shape_of(problem.q, problem.v)
     mine = {
@@ -82,7 +87,7 @@ def oddities(ranks: list[Record]) -> list[list[str]]:
     near = [x["host"] == after["host"] for x, after in zip(ranks, ranks[1:] + ranks, strict=False)]
     for kind in set(near) if len(ranks) > 1 else ():
         times = {n: x["transfer_ms"] for n, x in enumerate(ranks) if near[n] == kind}
-        most = _SLOW * statistics.median(times.values())
+        most = _SLOW * statistics.median_low(times.values())
         for rank in (rank for rank, ms in times.items() if ms > most):
             found[rank].append("transfer_ms")
     return found

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ..planning.seams import NO_SEAMS, Seams
 from . import reports
 from .channel import Channel
-from .order import UNKNOWN, Order, in_backward
+from .order import UNKNOWN, Order, Origin, in_backward
 from .reports import Report
 from .transport import Transport
 
@@ -27,7 +27,10 @@ CHECK_VARIABLE = "RING_FLASH_ATTN_CHECK"
 # Where a call has its data before it returns, the ranks also compare how it ended.
 _SYNCHRONOUS = ("cpu",)
 SEAMS = "seams"  # The one field that need not be equal: it must follow that of the rank before.
-_SUMMARY, _DIFFERENT = struct.Struct("8sq4i"), bytes(8)  # A digest, a backward's origin, and seams.
+_SUMMARY, _DIFFERENT = (
+    struct.Struct("8s2q4i"),
+    bytes(8),
+)  # A digest, a backward's origin, and seams.
 _CROWDED = (
     "two threads are in calls on one group, whose order may differ between the ranks; "
     "give each thread a group of its own"
@@ -35,7 +38,7 @@ _CROWDED = (
 
 # By group, so that a channel closes with its group, however long plans keep the transport.
 _agreements: "weakref.WeakKeyDictionary[Any, _Agreement | str]" = weakref.WeakKeyDictionary()
-_opening = threading.Lock()
+_opening: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # Locks.
 
 
 def agreed(
@@ -43,20 +46,28 @@ def agreed(
     check: bool,
     prepare: Callable[[], tuple[T, Fields]],
     finish: Callable[[T], Any] = lambda prepared: prepared,
+    forward: int | None = None,
 ) -> Any:
     """All ranks raise if `prepare` does on any, or if its fields differ. Else they `finish`.
 
-    So whatever can fail belongs in `prepare`, and whatever sends in `finish`.
+    So whatever can fail belongs in `prepare`, and whatever sends in `finish`. A backward may
+    name its `forward`, as `last_call` gave it.
     """
     if not (check and transport.peers) or isinstance(agreement := state(transport), str):
         return finish(prepare()[0])
-    return agreement.call(transport, prepare, finish)
+    return agreement.call(transport, prepare, finish, forward)
+
+
+def last_call(transport: Transport) -> int | None:
+    """Its number, if it was compared and no backward was running."""
+    found = _agreements.get(transport.group)
+    return found.last if isinstance(found, _Agreement) else None
 
 
 def state(transport: Transport) -> "_Agreement | str":
     """Collective the first time. A string says why the group's calls are not compared."""
     if (found := _agreements.get(group := transport.group)) is None:
-        with _opening:
+        with _opening.setdefault(group, threading.Lock()):
             found = _agreements[group] = _agreements.get(group) or _open(transport)
     return found
 
@@ -83,10 +94,9 @@ class _Agreement:
     def __init__(self, channel: Channel) -> None:
         self.channel, self._order, self._turn = channel, Order(), threading.RLock()
         self._crowded, self._failure = False, ""  # Of a call that the others know nothing of yet.
+        self.last: int | None = None
 
-    def call(
-        self, transport: Transport, prepare: Callable[[], tuple[T, Fields]], finish: Any
-    ) -> Any:
+    def call(self, transport: Transport, prepare: Any, finish: Any, forward: int | None) -> Any:
         if crowded := not self._turn.acquire(blocking=False):
             self._crowded = True
             self._turn.acquire()
@@ -100,9 +110,11 @@ class _Agreement:
                 raise
             backward = in_backward()
             fields = {**fields, "whether a backward is running": backward}
-            self._compare(transport, fields, self._order.origin() if backward else UNKNOWN)
-            if not backward:
-                self._order.note()
+            if forward is None:
+                self._compare(transport, fields, self._order.origin() if backward else UNKNOWN)
+            else:
+                self._compare(transport, fields, (forward, forward))
+            self.last = None if backward else self._order.note()
             return self._finish(transport, finish, prepared, fields.get("device") in _SYNCHRONOUS)
         finally:
             self._crowded &= not crowded
@@ -125,12 +137,12 @@ class _Agreement:
             self._compare(transport, {"the call": "its end"})
         return result
 
-    def _compare(self, transport: Transport, fields: Any, origin: int = UNKNOWN) -> None:
+    def _compare(self, transport: Transport, fields: Any, origin: Origin = UNKNOWN) -> None:
         """Raises what the ranks' fields show, unless these hold an error of this rank's own."""
         failure, self._failure, seams = self._failure, "", fields.pop(SEAMS, NO_SEAMS)
         text = "\n".join([*fields, *map(str, fields.values()), str(bool(failure))])
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-        summary, heard = _SUMMARY.pack(digest, origin, *seams), []
+        summary, heard = _SUMMARY.pack(digest, *origin, *seams), []
         for round_ in self.channel.rounds:
             heard.append(theirs := self.channel.swap(round_, summary))
             if theirs != summary or seams is not NO_SEAMS:
@@ -141,11 +153,11 @@ class _Agreement:
             return
 
         report: Report = {name: str(value)[: reports.LONGEST] for name, value in fields.items()}
-        neighbours, _, *before = _SUMMARY.unpack(heard[0])
+        neighbours, _, _, *before = _SUMMARY.unpack(heard[0])
         if neighbours == digest and not seams.follows(Seams(*before)):
             report = reports.of_error(ValueError(seams.mismatch(Seams(*before))))
         report |= {reports.FAILURE: failure} if failure else {}
-        report |= {reports.ORIGIN: str(origin)} if origin != UNKNOWN else {}
+        report |= {reports.ORIGIN: str(origin[1])} if origin != UNKNOWN else {}
         everyones = reports.gather(report, transport.rank, self.channel)
         if reports.ERROR not in fields:
             raise reports.explain(everyones)
@@ -153,7 +165,7 @@ class _Agreement:
 
 def _joined(earlier: bytes, later: bytes) -> bytes:
     """The summary of two stretches of ranks that adjoin."""
-    (digest, origin, *left), (other, others, *right) = map(_SUMMARY.unpack, (earlier, later))
-    fit = digest == other and len({origin, others} - {UNKNOWN}) < 2
-    fit = fit and Seams(*right).follows(Seams(*left))
-    return _SUMMARY.pack(digest if fit else _DIFFERENT, max(origin, others), *left[:2], *right[2:])
+    left, right = _SUMMARY.unpack(earlier), _SUMMARY.unpack(later)
+    first, last = max(left[1], right[1]), min(left[2], right[2])
+    fit = left[0] == right[0] and first <= last and Seams(*right[3:]).follows(Seams(*left[3:]))
+    return _SUMMARY.pack(left[0] if fit else _DIFFERENT, first, last, *left[3:5], *right[5:])

@@ -6,10 +6,12 @@ reaches everyone in log2(size) rounds, over two sockets for each.
 
 import contextlib
 import json
+import os
 import socket
 import struct
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
@@ -21,6 +23,12 @@ CONNECT_SECONDS = 30.0
 # Each second, a waiting rank looks at the group's timeout, which may change. Python's own timeouts
 # would double the system calls.
 _A_SECOND = struct.pack("ll", 1, 0)
+_FORKED = "a forked process, such as a data loader's, is not a rank; pass check=False there"
+
+# A child's copy of a socket would hide its parent's death, or write into its parent's messages.
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [x.close() for x in _channels])
 
 
 class Channel:
@@ -30,7 +38,11 @@ class Channel:
         self.rounds, self._transport = range((transport.size - 1).bit_length()), transport
         self._outgoing: dict[int, socket.socket] = {}
         self._incoming: dict[int, socket.socket] = {}
-        self.close = weakref.finalize(self, _close, self._outgoing, self._incoming)
+        self.close: Callable[[], object] = weakref.finalize(
+            self, _close, self._outgoing, self._incoming
+        )
+        self._process = os.getpid()
+        _channels.add(self)
 
         store, self._secret = rendezvous.meet(transport)
         self._deadline = time.monotonic() + CONNECT_SECONDS
@@ -66,6 +78,8 @@ class Channel:
                         raise TimeoutError("timed out") from None
         except BaseException as error:
             self.close()  # Half a round cannot be made good. This also wakes the other ranks.
+            if os.getpid() != self._process:
+                raise RuntimeError(_FORKED) from None
             if isinstance(error, OSError):
                 raise RuntimeError(f"{SILENCE} ({error})") from error
             raise

@@ -22,7 +22,10 @@ def meet(transport: Transport) -> tuple[dist.Store, str]:
 
     It uses the world's store, since the ranks of a split group may not agree on that group's.
     """
-    name = hashlib.blake2b(str(transport.members).encode(), digest_size=8).hexdigest()
+    groups = list(dist.distributed_c10d._world.pg_group_ranks.items())
+    twins = [group for group, ranks in groups if list(ranks) == transport.members]
+    which = str((transport.members, twins.index(transport.group)))
+    name = hashlib.blake2b(which.encode(), digest_size=8).hexdigest()
     lobby = dist.PrefixStore(f"ring_flash_attn/{name}", dist.distributed_c10d._get_default_store())
     first, secret = transport.rank == 0, secrets.token_hex(16) if transport.rank == 0 else ""
     if first:

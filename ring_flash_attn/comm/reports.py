@@ -19,7 +19,7 @@ _KINDS: tuple[type[Exception], ...] = ValueError, torch.OutOfMemoryError, Runtim
 def of_error(error: BaseException) -> Report:
     """The others raise the same kind, so that a search for the largest batch goes on together."""
     kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
-    text = str(error) if kind else f"{type(error).__name__}: {error}"
+    text = str(error) if kind and str(error) else f"{type(error).__name__}: {error}"
     return {ERROR: text[:LONGEST], KIND: (kind or RuntimeError).__name__}
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ..comm.agreement import SEAMS, Fields, agreed
+from ..comm.agreement import SEAMS, Fields, agreed, last_call
 from ..comm.transport import Transport, transport_named
 from ..kernels.tables import capturing
 from ..planning.cache import Cache
@@ -71,6 +71,8 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
         out, lse = memory["out"], memory["lse"]
         if plan.padding:
             out, lse = plan.padded(out), plan.padded(lse, -1, -torch.inf)
+        if plan.transport.peers and call.check:  # Only tensors reach a compiled backward.
+            lse.untyped_storage()._call = last_call(plan.transport)  # type: ignore[attr-defined]
         return out, lse, seed, plan
 
     return together(call, "attention", transport_named(call.group), find_plan, prepare, finish)
@@ -111,11 +113,13 @@ def backward(
         dsinks = -(weights * memory["delta"]).movedim(-2, 0).flatten(1).sum(1)
         return dq, dk, dv, dsinks.to(call.sinks.dtype)
 
+    storage = lse.untyped_storage()
     # A new group may have the name of the forward's.
-    if forwards := plan or getattr(lse.untyped_storage(), "_plan", None):
+    if forwards := plan or getattr(storage, "_plan", None):
         forwards.transport.check_alive()
     transport = plan.transport if plan else transport_named(call.group)
-    return together(call, f"{of}'s backward", transport, find, prepare, finish)
+    number = getattr(storage, "_call", None)
+    return together(call, f"{of}'s backward", transport, find, prepare, finish, number)
 
 
 def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,6 +130,7 @@ def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
 def together(
     call: Call, what: str, transport: Transport, find: Callable[[Call, Transport], SomePlan],
     prepare: Callable[[SomePlan], Ready], finish: Callable[[SomePlan, Ready], Any],
+    forward: int | None = None,
 ) -> Any:  # fmt: skip
     """`finish`, once all ranks have found their calls valid and the same, and are ready."""
     if not (transport.peers and call.check) or capturing(call.q.device):
@@ -145,7 +150,8 @@ def together(
         return finish(plan, ready) if ready else plan.connect()
 
     # A group's first call only connects at first, since planning needs the ranks' machines.
-    return agreed(transport, True, describe, go) or agreed(transport, True, describe, go)
+    attempt = functools.partial(agreed, transport, True, describe, go, forward)
+    return attempt() or attempt()
 
 
 def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:

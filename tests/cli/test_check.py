@@ -287,3 +287,15 @@ def test_a_link_is_slow_only_beside_those_of_its_kind():
     times = [1, 1, 1, 8, 1, 4, 1, 9]  # Ranks 3 and 7 send to the other machine.
     ranks = [alike | {"host": n // 4, "transfer_ms": ms} for n, ms in enumerate(times)]
     assert check_ranks.oddities(ranks) == [[]] * 5 + [["transfer_ms"]] + [[]] * 2
+    ranks[7]["transfer_ms"] = 3000
+    assert check_ranks.oddities(ranks)[7] == ["transfer_ms"]
+
+
+def switched_off_on_rank_2(group):
+    with mock.patch.dict("os.environ", RING_FLASH_ATTN_CHECK=str(int(group.rank() != 2))):
+        return command(group, SMALL)
+
+
+def test_a_rank_that_would_not_compare_is_named_at_once(gloo):
+    for status, _, error in gloo.run(8, switched_off_on_rank_2):
+        assert status == 2 and "RING_FLASH_ATTN_CHECK is ['1', '1', '0', '1'," in error

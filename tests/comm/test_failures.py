@@ -1,5 +1,6 @@
 """A call that fails halfway, on all ranks or on one."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from ring_flash_attn import gather, moba_attention
-from ring_flash_attn.comm.transport import Transport
+from ring_flash_attn.comm.agreement import agreed
+from ring_flash_attn.comm.transport import Transport, transport_of
 from tests.support.cases import STRATEGIES
 from tests.support.faults import EVERYWHERE, GPU, Layer, as_on_a_gpu, device_of, failing
 from tests.support.pool import Pool
@@ -129,3 +131,17 @@ def test_a_transfer_that_was_never_made_is_not_paired_with_the_next_calls():
         pool.run(2, cannot_send)
     finally:
         pool.close()
+
+
+def fails_without_a_word(group):
+    layer = Layer(group)
+    layer.assert_right()
+    with as_on_a_gpu(), contextlib.suppress(NotImplementedError):
+        finish = mock.Mock(side_effect=None if group.rank() else NotImplementedError)
+        agreed(transport_of(group), True, lambda: (None, {}), finish)
+    with pytest.raises(RuntimeError, match=r"(?s)out of step.*NotImplementedError"):
+        layer.attend()
+
+
+def test_an_error_with_no_text_is_not_forgotten(gloo):
+    gloo.run(2, fails_without_a_word)

@@ -1,5 +1,6 @@
 """Ranks that fall out of step raise, and are then in step again."""
 
+import os
 import threading
 import time
 from functools import partial
@@ -14,7 +15,7 @@ import ring_flash_attn
 from ring_flash_attn import Layout, gather
 from ring_flash_attn.comm import order
 from ring_flash_attn.runtime import run
-from ring_flash_attn.training import keep_attention
+from ring_flash_attn.training import keep_attention, shard_batch
 from ring_flash_attn.zigzag_ring_flash_attn import ZigZagRingFlashAttnFunc
 from tests.support.faults import GPU, Layer, device_of
 
@@ -40,6 +41,9 @@ WAYS = {
     "kept": lambda layer, *qkv: checkpoint(
         layer.attend, *qkv, use_reentrant=False, context_fn=keep_attention
     ),
+    "compiled checkpoint": lambda layer, *qkv: torch.compile(
+        partial(checkpoint, layer.attend, use_reentrant=False), backend="aot_eager"
+    )(*qkv),
     "compiled": lambda layer, *qkv: torch.compile(
         layer.attend, backend="aot_eager", fullgraph=True
     )(*qkv),
@@ -66,6 +70,33 @@ def test_backwards_in_another_order_raise_on_all(request, pool, way):
     request.getfixturevalue(pool).run(2, micro_batches, way)
 
 
+def with_graphs_that_differ(group, way):
+    layer, attend = Layer(group), Layer(group).attend
+    if way == "compiled checkpoints":
+        attend = partial(checkpoint, attend, use_reentrant=False)
+
+    def twice(*qkv):
+        first = attend(*qkv)
+        if rank == 0 and way != "checkpoint":
+            torch._dynamo.graph_break()
+        second = attend(qkv[0].neg().neg(), *qkv[1:])  # Or the compiler would join the two.
+        return (
+            (first + second) / torch.tensor(2.0) if rank else torch.stack([first, second]).mean(0)
+        )
+
+    rank = group.rank()
+    if way == "checkpoint":
+        run = partial(checkpoint, twice, use_reentrant=False)
+    else:
+        run = torch.compile(twice, backend="aot_eager")
+    layer.assert_right(layer.backward(run(*layer.qkv)))
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "compiled", "compiled checkpoints"])
+def test_ranks_whose_graphs_differ_are_in_step(gloo, way):
+    gloo.run(2, with_graphs_that_differ, way)
+
+
 def gathers(group, widths):
     layout = Layout.contiguous(4, 2)
     leaves = [torch.ones(2, n, device=device_of(group), requires_grad=True) for n in widths]
@@ -90,7 +121,7 @@ def test_a_long_run_forgets_its_early_calls_and_still_tells_the_late_ones(monkey
         x.grad_fn.register_prehook(lambda _: origins.append(log.origin()))
         log.note()
     x.backward()
-    assert origins == [6, 5, *[order.UNKNOWN] * 5]
+    assert origins == [(6, 6), (5, 5), *[order.UNKNOWN] * 5]
 
 
 def in_a_thread(function):
@@ -134,10 +165,46 @@ def threads_in_turn(_):
             outs.append(layer.attend())
     for out in outs:
         layer.assert_right(layer.backward(out))
+    outs = [layer.attend() for _ in range(2)]
+    with pytest.raises(ValueError, match="out of step"):
+        layer.backward(outs[layer.group.rank() == 3])
 
 
 def test_threads_may_take_turns(gloo):
     gloo.run(8, threads_in_turn)
+
+
+def a_group_for_each_thread(_):
+    layers, done = [Layer(dist.new_group(), n, deterministic=bool(n)) for n in range(2)], []
+    threads = []
+    for layer in layers[:: 1 if dist.get_rank() % 2 else -1]:
+        threads.append(in_a_thread(lambda x=layer: done.append(x.assert_right())))
+        time.sleep(0.2)
+    for thread in threads:
+        thread.join()
+    return len(done)
+
+
+def test_threads_may_begin_their_own_groups_in_any_order(gloo):
+    assert gloo.run(8, a_group_for_each_thread) == [2] * 8
+
+
+def with_a_child(group):
+    (layer := Layer(group)).assert_right()
+    if not (child := os.fork()):
+        try:
+            shard_batch(torch.arange(8)[None], group=group)
+        except RuntimeError as error:
+            os._exit("pass check=False" not in str(error))
+        finally:
+            os._exit(2)
+    status = os.waitpid(child, 0)[1]
+    layer.assert_right()
+    return status
+
+
+def test_a_forked_child_keeps_out_of_its_parents_messages(gloo):
+    assert gloo.run(2, with_a_child) == [0, 0]
 
 
 def after_the_group(_, way):
