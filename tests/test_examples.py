@@ -40,6 +40,7 @@ def trained(group, line):
     return steps[0]
 
 
+@pytest.mark.sweep
 def test_training_on_the_ring_has_the_gradients_and_losses_of_one_process(gloo, tmp_path):
     ring, alone = tmp_path / "ring.json", tmp_path / "alone.json"
     line = "--tokens 203 --steps 5"

@@ -31,6 +31,7 @@ _SUMMARY, _DIFFERENT = (
     struct.Struct("8s2q4i"),
     bytes(8),
 )  # A digest, a backward's origin, and seams.
+_SEAMLESS = struct.pack("4i", *NO_SEAMS)
 _CROWDED = (
     "two threads are in calls on one group, whose order may differ between the ranks; "
     "give each thread a group of its own"
@@ -145,9 +146,10 @@ class _Agreement:
         summary, heard = _SUMMARY.pack(digest, *origin, *seams), []
         for round_ in self.channel.rounds:
             heard.append(theirs := self.channel.swap(round_, summary))
-            if theirs != summary or seams is not NO_SEAMS:
+            if theirs != summary or not summary.endswith(_SEAMLESS):
                 summary = _joined(theirs, summary)
-        if transport.size == 1 << len(heard):  # The stretch is the whole ring, but for one seam.
+        if transport.size == 1 << len(heard) and not summary.endswith(_SEAMLESS):
+            # The stretch is the whole ring, but for one seam.
             summary = _joined(summary, summary)
         if not summary.startswith(_DIFFERENT):
             return

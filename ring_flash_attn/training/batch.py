@@ -140,7 +140,7 @@ class ShardedBatch:
         return packed.new_zeros(real.shape).masked_scatter(real, packed.roll(1))
 
     def _token_losses(self, method: str, logits: Tensor, count: Any = 1) -> Tensor:
-        def prepare() -> tuple[Tensor, Fields]:
+        def prepare() -> "tuple[Tensor, Fields]":  # Quoted, or torch.compile would evaluate it.
             fields = self._validate(method, logits, count)
             rows = logits.flatten(0, -2).to(accum_dtype(logits.dtype))
             return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none"), fields

@@ -201,6 +201,7 @@ def wrapped(group, case, how):
 
 
 @pytest.mark.parametrize("how", ["checkpoint", "compile"])
+@pytest.mark.sweep
 def test_checkpointing_and_compiling_change_nothing(gloo, how):
     assert all(gloo.run(2, wrapped, MobaCase(world=2), how))
 

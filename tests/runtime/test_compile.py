@@ -112,6 +112,7 @@ def packs_for(prefix):
 
 
 @pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.sweep
 def test_a_drop_in_function_takes_twenty_packs_in_three_compiles(gloo, prefix):
     cases = packs_for(prefix)
     assert_few_compiles_and_accurate(cases, gloo.run(2, _drop_in, prefix, "", cases))
