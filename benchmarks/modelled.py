@@ -14,8 +14,8 @@ from common.workloads import HEADS, KV_HEADS, SIZE, TOKENS, forward_flop, lognor
 from ring_flash_attn import Layout
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster, Rates
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.simulate import Simulator
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import Shape, Spec
 from ring_flash_attn.planning.traffic import Survey
 

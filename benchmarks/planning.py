@@ -30,9 +30,9 @@ from ring_flash_attn.comm.agreement import Fields, agreed
 from ring_flash_attn.comm.transport import transport_of
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.schedule import Attend
 from ring_flash_attn.planning.share import Share
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import STRATEGIES, Shape, Spec
 from ring_flash_attn.planning.strategies import Pass, schedule
 from ring_flash_attn.planning.traffic import Survey
@@ -73,7 +73,7 @@ def plan_once(kind: str, strategy: str, boundaries: Any, world: int, left: int =
     held: list[object] = []
     for backward in (False, True):
         found = schedule(route, SHAPE, Pass(backward))
-        held += [share.block(x.op.keys) for x in found.steps if type(x.op) is Attend]
+        held += [share.blocks(x.op.keys) for x in found.steps if type(x.op) is Attend]
     held += [share.index(index) for index in found.indices]
     return share
 
@@ -82,7 +82,7 @@ def check(kind: str, boundaries: Any, world: int) -> None:
     """A query sees as many keys as its position, and itself."""
     share = plan_once(kind, "direct", boundaries, world)
     steps = schedule(share.route, SHAPE, Pass()).steps
-    found = sum(share.block(x.op.keys).spans.pairs for x in steps if type(x.op) is Attend)
+    found = sum(share.blocks(x.op.keys)[0].spans.pairs for x in steps if type(x.op) is Attend)
     if found != (due := (share.spec.layout.positions(world // 2) + 1).sum()):
         raise ArithmeticError(f"the plan for {kind} has {found} pairs, and not {due}")
 

@@ -1,14 +1,16 @@
-"""Generates text with a Hugging Face model whose K/V cache is split across the ranks.
+"""Holds conversations with a Hugging Face model whose K/V cache is split across the ranks.
 
-    torchrun --nproc-per-node 4 examples/generate.py "Summarise this." --context LICENSE
+    torchrun --nproc-per-node 4 examples/generate.py "Summarise this." --context LICENSE \\
+        --then "Now in five words."
 
-The prompts go through the ring once, as one pack. From then on every rank runs the model on the
-same new tokens, and attends only to the keys that it holds. Decoding is greedy.
+A turn's tokens are sharded, as one pack for all conversations. For the answers, every rank runs the
+model on the same new tokens, and attends only to the keys that it holds. Decoding is greedy.
 """
 
 import argparse
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator
+from itertools import accumulate, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -22,71 +24,114 @@ from ring_flash_attn.adapters.hf import call_with, parallelize
 from ring_flash_attn.cli.launch import process_group
 
 
-def prefill(model: Any, prompts: list[Tensor], capacity: int, group: Any) -> list[ShardedKVCache]:
-    """A cache for each layer, in the order in which the layers run."""
-    rank, world, caches = dist.get_rank(group), dist.get_world_size(group), []
-    layout = Layout.zigzag([0, *accumulate(map(len, prompts))], world)
-    if layout.num_tokens < world:  # A model cannot run on no tokens.
-        raise SystemExit(
-            f"the prompts have {layout.num_tokens} tokens before their last, but the ranks need "
-            f"{world}, one each; pass longer prompts"
-        )
+class Conversations:
+    """Several at once, each of at most `capacity` tokens."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        caches.append(ShardedKVCache(k, v, layout, capacity=capacity, group=group))
-        return attention(q, k, v, layout, group=group, **options)
+    def __init__(self, model: Any, capacity: int, group: Any = None) -> None:
+        parallelize(model.eval(), group)
+        self.model, self.capacity, self.group = model, capacity, group
+        self.rank, self.world = dist.get_rank(group), dist.get_world_size(group)
+        self.caches: list[ShardedKVCache] = []  # In the order in which the layers run.
+        self.held: list[list[int]] = []  # The tokens that they stand for.
 
-    ids, positions = layout.shard(torch.cat(prompts), rank), layout.positions(rank)
-    ids, positions = ids[None].to(model.device), positions[None].to(model.device)
-    call_with(model.base_model, attend, input_ids=ids, position_ids=positions)
-    return caches
+    @torch.no_grad()
+    def reply(self, texts: list[list[int]], count: int) -> Iterator[list[int]]:
+        """`count` times, the next token of every conversation. It is the same on every rank."""
+        # A text's last token is the first to be decoded, so that every rank has its logits.
+        (self.extend if self.caches else self.prefill)([text[:-1] for text in texts])
+        self.held = [text[:-1] for text in texts]
+        tokens = torch.tensor([text[-1] for text in texts], device=self.model.device)
+        for _ in range(count):
+            for held, token in zip(self.held, tokens.tolist(), strict=True):
+                held.append(token)
+            tokens = self.decode(tokens).argmax(1)
+            # Cards of different kinds may round the rest of the model differently.
+            dist.broadcast(tokens, group=self.group, group_src=0)
+            yield tokens.tolist()
+
+    def prefill(self, texts: list[list[int]]) -> None:
+        """The first turn goes through the ring."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, **options: Any) -> Tensor:
+            cache = ShardedKVCache(k, v, layout, capacity=self.capacity, group=self.group)
+            self.caches.append(cache)
+            return attention(q, k, v, layout, group=self.group, **options)
+
+        self.read(texts, [0] * len(texts), attend)
+
+    def extend(self, texts: list[list[int]]) -> None:
+        """Drops what the texts no longer begin with, such as tokens past an answer's end."""
+        kept = []
+        for held, text in zip(self.held, texts, strict=True):
+            same = map(eq, held, text[: -self.world])  # Every rank needs a token to run on.
+            kept.append(sum(takewhile(bool, same)))
+        for cache in self.caches:
+            cache.truncate(kept)
+        layers = iter(self.caches)
+        self.read(texts, kept, lambda *inputs, **options: next(layers).extend(*inputs, **options))
+
+    def read(self, texts: list[list[int]], starts: list[int], attend: Callable[..., Any]) -> None:
+        """Runs the model on this rank's share of the texts, each from its start on."""
+        places = [
+            (x[at], at) for x, n in zip(texts, starts, strict=True) for at in range(n, len(x))
+        ]
+        if len(places) < self.world:  # A model cannot run on no tokens.
+            raise SystemExit(
+                f"the prompts have {len(places)} tokens before their last, but the ranks need "
+                f"{self.world}, one each; pass longer prompts"
+            )
+        lengths = (len(text) - start for text, start in zip(texts, starts, strict=True))
+        layout = Layout.zigzag([0, *accumulate(lengths)], self.world)
+        ids, positions = layout.shard(torch.tensor(places), self.rank).T.to(self.model.device)
+
+        def layer(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, **options: Any) -> Tensor:
+            return attend(q, k, v, layout, **options)
+
+        call_with(self.model.base_model, layer, input_ids=ids[None], position_ids=positions[None])
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        """Takes in one more token for each conversation, and returns the logits of the next."""
+        layers = iter(self.caches)
+
+        def layer(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, **options: Any) -> Tensor:
+            cache = next(layers)
+            cache.append(k, v)
+            return cache.attend(q, **options)
+
+        ids, positions = tokens[:, None], self.caches[0].lengths[:, None]
+        return call_with(self.model, layer, input_ids=ids, position_ids=positions).logits[:, 0]
 
 
-def decode(model: Any, caches: list[ShardedKVCache], tokens: Tensor) -> Tensor:
-    """Takes in one more token for each prompt, and returns the logits of the next."""
-    layers = iter(caches)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, **options: Any) -> Tensor:
-        cache = next(layers)
-        cache.append(k, v)
-        return cache.attend(q, **options)
-
-    ids, positions = tokens[:, None], caches[0].lengths[:, None]
-    return call_with(model, attend, input_ids=ids, position_ids=positions).logits[:, 0]
-
-
-@torch.no_grad()
-def generate(model: Any, prompts: list[Tensor], count: int, group: Any = None) -> Iterator[Tensor]:
-    """`count` times, the next token of every prompt. It is the same on every rank."""
-    parallelize(model.eval(), group)
-    # A prompt's last token is the first to be decoded, so that every rank has its logits.
-    caches = prefill(model, [x[:-1] for x in prompts], max(map(len, prompts)) + count, group)
-    tokens = torch.stack([x[-1] for x in prompts]).to(model.device)
-    for _ in range(count):
-        tokens = decode(model, caches, tokens).argmax(1)
-        # Cards of different kinds may round the rest of the model differently.
-        dist.broadcast(tokens, group=group, group_src=0)
-        yield tokens
-
-
-def encode(tokenizer: Any, text: str) -> Tensor:
+def encode(tokenizer: Any, messages: list[str]) -> list[int]:
+    """The user speaks first and last."""
     if not tokenizer.chat_template:
-        return torch.tensor(tokenizer(text).input_ids)
-    chat = [{"role": "user", "content": text}]
+        return tokenizer("\n".join(messages)).input_ids
+    chat = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(messages)]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return torch.tensor(tokenizer(text, add_special_tokens=False).input_ids)
+    return tokenizer(text, add_special_tokens=False).input_ids
+
+
+def answers_of(replies: Iterator[list[int]], ends: list[int]) -> list[list[int]]:
+    """Each up to its first end."""
+    answers = [[token] for token in next(replies)]
+    while any(x[-1] not in ends for x in answers) and (tokens := next(replies, None)):
+        for answer, token in zip(answers, tokens, strict=True):
+            if answer[-1] not in ends:
+                answer.append(token)
+    return answers
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("prompts", nargs="*", default=["Why is the sky blue?"])
+    add("prompts", nargs="*", default=["Why is the sky blue?"], help="each opens a conversation")
+    add("--then", action="append", default=[], help="a further turn for all; may be repeated")
     add("--context", type=Path, help="a text file to put before each prompt")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--tokens", type=int, default=64, help="the most to generate")
+    add("--tokens", type=int, default=64, help="the most in an answer")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
     args = parser.parse_args(argv)
-    if args.tokens < 1 or not all(args.prompts):
+    if args.tokens < 1 or not all(args.prompts + args.then):
         parser.error("pass a positive --tokens, and no empty prompt")
     if args.context and not args.context.is_file():
         parser.error(f"--context is {args.context}, which is not a file")
@@ -99,17 +144,20 @@ def main(argv: list[str] | None = None) -> None:
         ends = model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
 
-        prompts = [encode(tokenizer, context + text) for text in args.prompts]
-        answers: list[list[int]] = [[] for _ in prompts]
-        for tokens in generate(model, prompts, args.tokens):
-            for answer, token in zip(answers, tokens.tolist(), strict=True):
-                if not answer or answer[-1] not in ends:
-                    answer.append(token)
-            if all(answer[-1] in ends for answer in answers):
-                break
-        if dist.get_rank() == 0:
-            for text, answer in zip(args.prompts, answers, strict=True):
-                print(f"> {text}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
+        chats: list[list[str]] = [[] for _ in args.prompts]
+        turns = [args.prompts, *([text] * len(chats) for text in args.then)]
+        asked = len(tokenizer(context).input_ids)
+        asked += sum(max(len(encode(tokenizer, [text])) for text in turn) for turn in turns)
+        # An answer may grow when it is tokenized again.
+        conversations = Conversations(model, asked + 3 * args.tokens * len(turns))
+        for turn in turns:
+            for chat, text in zip(chats, turn, strict=True):
+                chat.append(text if chat else context + text)
+            replies = conversations.reply([encode(tokenizer, chat) for chat in chats], args.tokens)
+            for chat, text, answer in zip(chats, turn, answers_of(replies, ends), strict=True):
+                chat.append(tokenizer.decode(answer, skip_special_tokens=True))
+                if dist.get_rank() == 0:
+                    print(f"> {text}\n{chat[-1]}\n")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from .llama3_flash_attn_varlen import (
 )
 from .moba import moba_attention
 from .planning.layout import Layout
+from .planning.mask import Mask
 from .ring_flash_attn import (
     ring_flash_attn_func,
     ring_flash_attn_kvpacked_func,
@@ -41,6 +42,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Layout",
+    "Mask",
     "ShardedKVCache",
     "attention",
     "decode_attention",

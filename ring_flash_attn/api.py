@@ -8,8 +8,9 @@ from torch import Tensor
 from .comm.transport import transport_of
 from .kernels.merge import merge_rows
 from .planning.layout import Layout
+from .planning.mask import Mask
 from .runtime import gather as collective
-from .runtime.call import Arguments, Sharding
+from .runtime.call import Arguments, Sharding, is_dtensor
 from .runtime.op import attend
 from .runtime.run import result_shapes
 from .runtime.validate import check_like
@@ -22,6 +23,8 @@ def attention(
     layout: Layout,
     *,
     group: Any = None,
+    mask: Mask | None = None,
+    kv_layout: Layout | None = None,
     causal: bool = False,
     window: tuple[int, int] = (-1, -1),
     scale: float | None = None,
@@ -42,10 +45,14 @@ def attention(
 
     Args:
         q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`, with any strides.
+            For tensor parallel, `q`, `k`, `v` and the results are DTensors that are split by heads.
         k: Like `q`, with a number of heads that divides `q`'s.
         v: Like `k`, with a head size of its own.
-        layout: Which tokens each rank holds. A token sees only its own document.
+        layout: Which tokens each rank holds. With no `mask`, a token sees only its own document.
         group: A process group or 1-D `DeviceMesh`. By default all ranks, if there are any.
+        mask: Which keys each query sees, in place of the documents, `causal` and `window`.
+        kv_layout: Which keys each rank holds, if they are not the queries' tokens. It has as many
+            documents as `layout`, and a document's last query lines up with its last key.
         causal: A token sees no later token.
         window: How far a token sees to the left and right, inclusive; -1 is unbounded.
         scale: The factor of `q . k`. By default `head_dim ** -0.5`.
@@ -67,15 +74,22 @@ def attention(
     Raises:
         ValueError: On every rank, if any rank's input is bad or the ranks disagree.
     """
-    arguments = Arguments()
-    sharding = Sharding("layout", arguments.layout(layout))
+    arguments, split = Arguments(), None
+    if is_dtensor(q):
+        from .runtime.dtensor import HeadSplit  # It takes a while to import.
+
+        split = HeadSplit(q, v, group, arguments)  # type: ignore[arg-type]
+        q, k, v = split.local("q", q), split.local("k", k), split.local("v", v)
+        sinks, alibi_slopes = split.per_head(sinks), split.per_head(alibi_slopes)
+    keys = None if kv_layout is None else arguments.layout(kv_layout, "kv_layout")
+    sharding = Sharding("layout", arguments.layout(layout), keys)
     return_lse = arguments.flag("return_lse", return_lse)
     call = arguments.call(
         q, k, v, sharding, group=group, causal=causal, window=window, scale=scale, softcap=softcap,
         alibi_slopes=alibi_slopes, sinks=sinks, dropout_p=dropout_p, seed=seed,
-        deterministic=deterministic, strategy=strategy, backend=backend, check=check,
+        deterministic=deterministic, strategy=strategy, backend=backend, check=check, mask=mask,
     )  # fmt: skip
-    out, lse = attend(call)
+    out, lse = split.results(*attend(split.reseeded(call))) if split else attend(call)
     return (out, lse) if return_lse else out
 
 

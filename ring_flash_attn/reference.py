@@ -3,7 +3,7 @@
 This shares no code with the rest of the package, so that it can judge it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,7 +17,10 @@ SCORES_AT_ONCE = 2**25
 
 @dataclass(frozen=True)
 class Options:
-    """As `attention` takes them, with global boundaries in place of a layout."""
+    """As `attention` takes them, with global boundaries in place of the layouts.
+
+    `mask` gets a column of query indices and a row of key indices, and says which pairs are seen.
+    """
 
     cu_seqlens: Sequence[int] | None = None
     causal: bool = False
@@ -28,6 +31,8 @@ class Options:
     sinks: Tensor | None = None
     dropout_p: float = 0.0
     seed: int = 0
+    kv_cu_seqlens: Sequence[int] | None = None
+    mask: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 def evaluate(
@@ -58,16 +63,24 @@ def evaluate(
     results["lse"] -= torch.inf
 
     boundaries = [0, tokens] if options.cu_seqlens is None else options.cu_seqlens
-    for document, (start, stop) in enumerate(pairwise(map(int, boundaries))):
-        step = max(1, SCORES_AT_ONCE // max(1, batch * heads * (stop - start)))
+    key_boundaries = [0, k.shape[1]] if options.cu_seqlens is None else boundaries
+    key_boundaries = key_boundaries if options.kv_cu_seqlens is None else options.kv_cu_seqlens
+    documents = zip(*(pairwise(map(int, x)) for x in (boundaries, key_boundaries)), strict=True)
+    for document, ((start, stop), (key_start, key_stop)) in enumerate(documents):
+        shift = key_stop - stop  # The last query lines up with the last key.
+        if options.mask is not None:
+            key_start, key_stop = 0, k.shape[1]
+        step = max(1, SCORES_AT_ONCE // max(1, batch * heads * (key_stop - key_start)))
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
-            keys = slice(start, rows.stop if options.causal else stop)
+            keys = slice(
+                key_start, max(key_start, rows.stop + shift) if options.causal else key_stop
+            )
             inputs = {"dq": q[:, rows], "dk": k[:, keys], "dv": v[:, keys]}
             inputs |= {} if options.sinks is None else {"dsinks": options.sinks}
             inputs = {n: x.detach().to(dtype).requires_grad_() for n, x in inputs.items()}
             with torch.set_grad_enabled(dout is not None):
-                out, lse = _attend(rows, keys, document, options, *inputs.values())
+                out, lse = _attend(rows, keys, document, shift, options, *inputs.values())
             results["out"][:, rows], results["lse"][:, :, rows] = out.detach(), lse.detach()
             if dout is None:
                 continue
@@ -85,6 +98,7 @@ def _attend(
     rows: slice,
     keys: slice,
     document: int,
+    shift: int,
     options: Options,
     q: Tensor,
     k: Tensor,
@@ -94,7 +108,7 @@ def _attend(
     batch, _, heads, head_dim = q.shape
     k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
     i, j = (torch.arange(x.start, x.stop, device=q.device) for x in (rows, keys))
-    ahead = j - i[:, None]
+    ahead = j - (i[:, None] + shift)
 
     scale = head_dim**-0.5 if options.scale is None else options.scale
     scores = torch.einsum("bihd,bjhd->bhij", q * scale, k)
@@ -105,18 +119,21 @@ def _attend(
             slopes = slopes[document]
         scores = scores - (slopes.double()[..., None, None] * ahead.abs()).to(scores.dtype)
     left, right = options.window[0], 0 if options.causal else options.window[1]
-    if left >= 0:
-        scores = scores.masked_fill(ahead < -left, -torch.inf)
-    if right >= 0:
-        scores = scores.masked_fill(ahead > right, -torch.inf)
+    seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    if options.mask is not None:
+        seen = seen & options.mask(i[:, None], j[None, :])
+    # A row that sees nothing keeps its scores for now, since a softmax of only -inf is NaN.
+    blind = ~seen.any(1) & (sinks is None)
+    scores = scores.masked_fill(~(seen | blind[:, None]), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
 
-    weights = scores.softmax(3)[..., : len(j)]
+    weights = scores.softmax(3)[..., : len(j)].masked_fill(blind[:, None], 0.0)
     if options.dropout_p:
         kept = dropout_mask(options.seed, options.dropout_p, batch, heads, rows, keys)
         weights = weights * kept.to(q.device) / (1 - options.dropout_p)
-    return torch.einsum("bhij,bjhd->bihd", weights, v), scores.logsumexp(3)
+    lse = scores.logsumexp(3).masked_fill(blind, -torch.inf)
+    return torch.einsum("bhij,bjhd->bihd", weights, v), lse
 
 
 def dropout_mask(seed: int, p: float, batch: int, heads: int, rows: slice, keys: slice) -> Tensor:

@@ -6,6 +6,7 @@ import inspect
 import io
 import os
 import re
+import runpy
 import shlex
 import tempfile
 import textwrap
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 import ring_flash_attn
 from ring_flash_attn import Layout, attention, cli
+from ring_flash_attn.cli.masks import Named
 from tests.support.pool import Pool
 
 ROOT = Path(__file__).parents[1]
@@ -157,6 +159,17 @@ def test_the_quoted_owners_are_the_layouts():
     for row, (name, layout) in zip(rows, layouts.items(), strict=True):
         owners = layout.unshard([torch.full_like(layout.indices(r), r) for r in range(3)])
         assert row.split() == [*name.split(), *map(str, owners.tolist())]
+
+
+def test_each_masks_picture_code_and_name_agree():
+    drawing = runpy.run_path(str(ROOT / "docs/masks/draw.py"))
+    rows = list(drawing["rows"]())
+    assert len(rows) == text_of("docs/masks.md").count(".svg")
+    for path, mask, name in rows:
+        assert path.read_text("utf-8") == drawing["picture"](mask), "run docs/masks/draw.py"
+        if name:
+            kind, *sizes = name.split()
+            assert Named(kind, map(int, sizes)).over([0, mask.shape[0]]) == mask
 
 
 def _disagreement(group):

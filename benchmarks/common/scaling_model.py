@@ -8,8 +8,8 @@ import torch
 from ring_flash_attn.comm.transport import Transfer, transport_of
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import RATES_VARIABLE, Cluster, Rates
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.simulate import Simulator
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import Shape, Spec
 from ring_flash_attn.planning.traffic import Survey
 

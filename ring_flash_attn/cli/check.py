@@ -10,7 +10,7 @@ from ..kernels.backends import NAMES as BACKENDS
 from ..planning.spec import STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
-from . import check_ranks, launch, words
+from . import check_ranks, launch, masks, words
 from . import check_report as report
 
 _DEFAULT_FUNCTIONS = (
@@ -41,8 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--backend", choices=BACKENDS, default="auto", help="for --layout")
     add("--strategy", choices=STRATEGIES, default="auto", help="for --layout")
-    add("--no-causal", dest="causal", action="store_false", help="let tokens see later ones")
-    add("--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"))
+    masks.add_arguments(add)
 
     add = parser.add_argument_group("on what").add_argument
     add("--input", type=Path, metavar="FILE", help="safetensors of q, k and v; else random values")
@@ -89,7 +88,13 @@ def main(args: argparse.Namespace) -> int:
 def _names(args: argparse.Namespace) -> list[str]:
     chosen = [f"--{name}" for name in ("backend", "strategy") if getattr(args, name) != "auto"]
     if args.moba:
-        _check_moba(args)
+        reason = "it checks moba_attention, which is causal and has no window"
+        others = "--function", "--against", "--no-causal", "--window", "--mask", "--keys"
+        masks.refuse("--moba", reason, args, *others)
+    elif args.mask or args.keys:
+        flag, reason = "--mask" if args.mask else "--keys", "it checks attention against fp64"
+        masks.refuse(flag, reason, args, "--function", "--against")
+    if args.moba or args.mask or args.keys:
         return args.layout or ["zigzag"]
     if args.function and chosen:
         raise ValueError(
@@ -100,20 +105,6 @@ def _names(args: argparse.Namespace) -> list[str]:
         return [*args.function, *args.layout]
     beyond_the_defaults = chosen or args.input or args.kv_heads or args.batch
     return ["zigzag"] if beyond_the_defaults else list(_DEFAULT_FUNCTIONS)
-
-
-def _check_moba(args: argparse.Namespace) -> None:
-    given = {
-        "--function": args.function,
-        "--against": args.against,
-        "--no-causal": not args.causal,
-        "--window": tuple(args.window) != (-1, -1),
-    }
-    if clashes := [flag for flag, value in given.items() if value]:
-        raise ValueError(
-            f"--moba does not go with {' or '.join(clashes)}: it checks moba_attention, which is "
-            "causal and has no window, against its own definition; leave out one or the other"
-        )
 
 
 def _positive(text: str) -> int:

@@ -14,6 +14,7 @@ import ring_flash_attn
 from ..kernels import backends
 from ..kernels.interface import Scoring
 from ..planning.layout import Layout
+from ..planning.mask import Mask
 from ..runtime.validate import shape_of
 from .check_inputs import Problem
 
@@ -25,6 +26,7 @@ LAYOUTS: dict[str, Callable[[list[int], int], Layout]] = {
     "per-document": functools.partial(Layout.contiguous, per_document=True),
     "zigzag": Layout.zigzag,
     "striped": Layout.striped,
+    "balanced": Layout.balanced,
 }
 _PREFIXES = {
     "ring_flash_attn": "contiguous",
@@ -46,6 +48,11 @@ class Trial(NamedTuple):
     name: str  # Of a function or a layout.
     problem: Problem
     layout: Layout
+    kv_layout: Layout
+    mask: Mask | None
+
+    def layout_of(self, name: str) -> Layout:
+        return self.kv_layout if name in ("k", "v", "dk", "dv") else self.layout
 
 
 class Run(NamedTuple):
@@ -60,7 +67,14 @@ def prepare(name: str, problem: Problem, world_size: int) -> Trial:
         if "varlen" not in name:
             problem = problem._replace(boundaries=[0, problem.boundaries[-1]])
         _check_fit(name, problem, world_size)
-    return Trial(name, problem, LAYOUTS[FUNCTIONS.get(name, name)](problem.boundaries, world_size))
+    cut, mask = (
+        LAYOUTS[FUNCTIONS.get(name, name)],
+        problem.mask and problem.mask.over(problem.boundaries),
+    )
+    if name == "balanced" and mask:
+        cut = functools.partial(Layout.balanced, mask=mask)
+    sides = problem.boundaries, problem.key_boundaries or problem.boundaries
+    return Trial(name, problem, cut(sides[0], world_size), cut(sides[1], world_size), mask)
 
 
 def _check_fit(name: str, problem: Problem, world_size: int) -> None:
@@ -81,8 +95,9 @@ def _check_fit(name: str, problem: Problem, world_size: int) -> None:
 
 def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Run:
     """Collective: the forward and backward on every rank."""
-    rank, (name, problem, layout) = dist.get_rank(), trial
-    q, k, v, dout = (layout.shard(x, rank, dim=1).to(device) for x in problem[:4])
+    rank, (name, problem, layout, kv_layout, mask) = dist.get_rank(), trial
+    given = zip(problem._fields, problem[:4], strict=False)
+    q, k, v, dout = (trial.layout_of(key).shard(x, rank, dim=1).to(device) for key, x in given)
     options: dict[str, Any] = {"scale": problem.scale, "backend": backend, "strategy": strategy}
     if name in FUNCTIONS:
         call = functools.partial(_drop_in, trial, rank)
@@ -90,14 +105,15 @@ def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Run:
         options |= {"chunk_size": problem.moba[0], "top_k": problem.moba[1], "return_chunks": True}
         call = functools.partial(ring_flash_attn.moba_attention, layout=layout, **options)
     else:
-        options |= {"causal": problem.causal, "window": problem.window, "return_lse": True}
+        options |= {"mask": mask} if mask else {"causal": problem.causal, "window": problem.window}
+        options |= {"kv_layout": kv_layout, "return_lse": True}
         call = functools.partial(ring_flash_attn.attention, layout=layout, **options)
     mine = {key: x.cpu() for key, x in _differentiate(call, q, k, v, dout).items()}
 
     parts: list[Any] = [None] * layout.world_size
     dist.gather_object(mine, None if rank else parts)
     results = {
-        key: layout.unshard([part[key] for part in parts], TOKEN_DIMS[key])
+        key: trial.layout_of(key).unshard([part[key] for part in parts], TOKEN_DIMS[key])
         for key in mine
         if rank == 0
     }
@@ -114,7 +130,7 @@ def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
 
 
 def _drop_in(trial: Trial, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    name, problem, layout = trial
+    name, problem, layout, *_ = trial
     tensors = [q, k, v]
     if "packed" in name:
         loose = 0 if "qkvpacked" in name else 1

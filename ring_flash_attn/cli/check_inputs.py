@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..planning.boundaries import read_boundaries
 from ..planning.limits import MAX_TOKENS
+from . import masks
 from .words import DTYPES, check_memory
 
 # Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
@@ -31,13 +32,15 @@ class Problem(NamedTuple):
     causal: bool
     window: tuple[int, int]
     moba: tuple[int, int] | None  # The chunk size and top-k.
+    mask: masks.Named | None
+    key_boundaries: list[int] | None
 
 
 def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> Problem:
     generator = torch.Generator().manual_seed(0)
-    lengths = args.documents
+    lengths, named, keys = args.documents, masks.named(args), None
     if args.input:
-        for name in ("batch", "heads", "kv_heads", "head_size"):
+        for name in ("batch", "heads", "kv_heads", "head_size", "keys"):
             if getattr(args, name):
                 flag = name.replace("_", "-")
                 raise ValueError(f"--input sets the shape; leave out --{flag}")
@@ -51,19 +54,24 @@ def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> 
     else:
         lengths = lengths or [n + -n % (2 * world_size) for n in _LENGTHS[device.type]]
         batch, heads, size = args.batch or 1, args.heads or 5, args.head_size or 128
-        counts = {"q": heads, "k": args.kv_heads or heads, "v": args.kv_heads or heads}
         dtype, tokens = DTYPES[args.dtype or "bf16"], sum(lengths)
+        keys = masks.key_boundaries(args, len(lengths))
+        rows, kv_heads = keys[-1] if keys else tokens, args.kv_heads or heads
         _check_size(
-            2 * batch * tokens * (heads + counts["k"]) * size,
+            2 * batch * (tokens * heads + rows * kv_heads) * size,
             dtype,
             device,
-            f"checking {batch} x {tokens:,} tokens with {heads}/{counts['k']} heads of {size}",
+            f"checking {batch} x {max(tokens, rows):,} tokens "
+            f"with {heads}/{kv_heads} heads of {size}",
             "pass smaller --documents, --batch, --heads, --kv-heads or --head-size",
         )
         boundaries = read_boundaries([0, *accumulate(lengths)], "--documents").tolist()
         x = {
-            name: torch.randn(batch, tokens, count, size, generator=generator).to(dtype)
-            for name, count in counts.items()
+            name: torch.randn(batch, *shape, size, generator=generator).to(dtype)
+            for name, shape in {
+                "q": (tokens, heads),
+                **dict.fromkeys("kv", (rows, kv_heads)),
+            }.items()
         }
 
     q, k, v = (x[name] for name in _REQUIRED)
@@ -72,7 +80,7 @@ def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> 
     scale = x["scale"].item() if "scale" in x else None
     # Any larger size means the same, and would overflow in the reference.
     window, moba = (tuple(min(n, MAX_TOKENS) for n in x) for x in (args.window, args.moba or ()))
-    mask: Any = args.causal, window, moba or None
+    mask: Any = args.causal, window, moba or None, named, keys
     return Problem(q, k, v, x["dout"], boundaries, scale, *mask)
 
 

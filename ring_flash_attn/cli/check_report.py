@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .. import reference, reference_moba
+from .. import reference, reference_masks, reference_moba
 from ..planning.layout import Layout
 from . import launch, words
 from .check_calls import FUNCTIONS, TOKEN_DIMS, Results, Run, flash_attention
@@ -19,7 +19,7 @@ Verdicts = dict[str, reference.Verdict]
 
 def measure(run: Run, device: torch.device, against: bool) -> Record:
     """One entry of the JSON's "checks"."""
-    name, problem, layout = run.trial
+    name, problem, layout, *_ = run.trial
     q, k, v, dout = (x.to(device) for x in problem[:4])
     ours = {key: x.to(device) for key, x in run.results.items()}
     judge = _judge_moba if problem.moba else _judge
@@ -28,7 +28,7 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
 
     results = {}
     for key in exact:
-        dim = TOKEN_DIMS[key]
+        layout, dim = run.trial.layout_of(key), TOKEN_DIMS[key]
         results[key] = {
             "value": _size(exact[key].abs()),
             "error": _by_rank(reference.difference(ours[key], exact[key]), layout, dim),
@@ -50,8 +50,10 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
         "dtype": str(q.dtype).removeprefix("torch."),
         "shapes": {"q": list(q.shape), "k": list(k.shape), "v": list(v.shape)},
         "cu_seqlens": problem.boundaries,
-        "causal": problem.causal,
+        "causal": problem.causal and not problem.mask,
         "window": problem.window,
+        "mask": problem.mask and str(problem.mask),
+        "kv_cu_seqlens": problem.key_boundaries,
         "scale": q.shape[3] ** -0.5 if problem.scale is None else problem.scale,
         "flash_attn": source,
         "moba": moba,
@@ -62,7 +64,11 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
 
 def _judge(ours: Results, problem: Problem) -> tuple[Verdicts, Results, None]:
     q, k, v, dout = problem[:4]
-    options = reference.Options(problem.boundaries, problem.causal, problem.window, problem.scale)
+    mask = problem.mask and reference_masks.within_each(*problem.mask, problem.boundaries)
+    options = reference.Options(
+        problem.boundaries, problem.causal and not mask, problem.window, problem.scale,
+        kv_cu_seqlens=problem.key_boundaries, mask=mask,
+    )  # fmt: skip
     exact = reference.evaluate(q, k, v, options, dout)
     plain = reference.evaluate(q, k, v, options, dout, dtype=q.dtype) if q.itemsize == 2 else None
     return reference.judge(ours, exact, plain), exact, None
@@ -116,7 +122,7 @@ def _title(check: Record) -> str:
 
 def _heading(check: Record) -> str:
     batch, tokens, heads, size = check["shapes"]["q"]
-    mask = words.mask(check["causal"], check["window"])
+    mask = words.mask(check["causal"], check["window"], check["mask"], check["kv_cu_seqlens"])
     where = "sharing" if check["shared_gpu"] else "on"
     lines = [
         f"== {_title(check)}",

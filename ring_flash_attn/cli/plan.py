@@ -15,12 +15,12 @@ from ..planning.boundaries import Array
 from ..planning.cluster import Cluster, Rates
 from ..planning.layout import Layout
 from ..planning.limits import MAX_HEAD_DIM, check_mask, check_world_size
+from ..planning.mask import Mask, Window
 from ..planning.simulate import Cost, Simulator
-from ..planning.spans import Window
 from ..planning.spec import STRATEGIES as CHOICES
 from ..planning.spec import Route, Shape, Spec
 from ..planning.traffic import Survey
-from . import plan_lengths, words
+from . import masks, plan_lengths, words
 from .words import DTYPES, several
 
 LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
@@ -32,7 +32,7 @@ _SMALLER = "pass fewer tokens or documents, or another --layout"
 
 class Option(NamedTuple):
     name: str
-    layout: Layout
+    spec: Spec
     route: Route
     automatic: bool  # Whether "auto" takes this route on this layout.
     pairs: Array  # Visible ones, by rank. A share of the heads counts as that share of a pair.
@@ -45,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workload").add_argument
     add("lengths", nargs="*", metavar="LENGTH", help="of each document: 4096, 64k, or 8x1024 for 8")
     add("--file", type=Path, help="read the lengths from a list, a column or a table")
-    add("--no-causal", dest="causal", action="store_false", help="let tokens see later ones")
-    add("--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"))
+    masks.add_arguments(add)
     add("--batch", type=_count, default=1, metavar="N", help="default: 1")
     add("--heads", type=_count, default=32, metavar="N", help="default: 32")
     add("--kv-heads", type=_count, metavar="N", help="default: as --heads")
@@ -80,30 +79,31 @@ def main(args: argparse.Namespace) -> int:
     lengths = plan_lengths.read(args.file) if args.file else plan_lengths.typed(args.lengths)
     check_world_size(args.world_size)
     check_mask(args.causal, args.window)
-    shape, window = _shape(args), Window.of(args.causal, args.window)
+    shape, named, keys = _shape(args), masks.named(args), masks.key_boundaries(args, len(lengths))
+    boundaries, tokens = [0, *accumulate(lengths)], max(sum(lengths), keys[-1] if keys else 0)
+    mask = named.over(boundaries) if named else Window.of(args.causal, args.window)
     draw = _plotter(args.plot) if args.plot else None
 
-    if sum(lengths) * shape.batch * shape.heads * shape.head_dim * args.world_size > 2**57:
+    if tokens * shape.batch * shape.heads * shape.head_dim * args.world_size > 2**57:
         raise ValueError(
-            f"{sum(lengths):,} tokens with --batch {shape.batch} and --heads {shape.heads} make "
+            f"{tokens:,} tokens with --batch {shape.batch} and --heads {shape.heads} make "
             "more bytes than 64 bits can count; pass a smaller workload"
         )
     try:
-        options = _options(args, [0, *accumulate(lengths)], window, shape)
+        options = _options(args, boundaries, keys, mask, shape)
     except MemoryError:
-        raise ValueError(
-            f"planning {sum(lengths):,} tokens ran out of memory; {_SMALLER}"
-        ) from None
+        raise ValueError(f"planning {tokens:,} tokens ran out of memory; {_SMALLER}") from None
     best = recommend(options)
     if args.json:
         records = [_record(option) for option in options]
         summary = {"tokens": sum(lengths), "documents": len(lengths), "options": records}
         print(json.dumps({**summary, "recommended": [best.name, best.route.strategy]}))
     else:
-        print(_heading(args, lengths, shape), _table(options), _advice(best), sep="\n\n")
+        heading = _heading(args, lengths, shape, words.mask(args.causal, args.window, named, keys))
+        print(heading, _table(options), _advice(best), sep="\n\n")
     if draw:
         names = dict.fromkeys(option.name for option in options)
-        draw([recommend([x for x in options if x.name == name]) for name in names], window)
+        draw([recommend([x for x in options if x.name == name]) for name in names])
     return 0
 
 
@@ -116,18 +116,24 @@ def recommend(options: list[Option]) -> Option:
 
 
 def _options(
-    args: argparse.Namespace, boundaries: list[int], window: Window, shape: Shape
-) -> list[Option]:
+    args: argparse.Namespace, boundaries: list[int], keys: list[int] | None, mask: Mask | Window,
+    shape: Shape,
+) -> list[Option]:  # fmt: skip
     hosts = tuple(rank // args.ranks_per_host for rank in range(args.world_size))
     cluster, options = Cluster(hosts, Rates(args.tflops, args.link, args.network, args.peer)), []
-    layouts = {}
+    specs, team = {}, cluster.team(shape.kv_heads)
+    work: dict[str, Any] = {"causal": args.causal, "window": args.window}
+    if isinstance(mask, Mask) or keys:
+        work = {"mask": mask if isinstance(mask, Mask) else Mask.window(boundaries, *mask, keys)}
     for name in dict.fromkeys(args.layout):
-        mask = (args.causal, args.window) if name == "balanced" else ()
-        layouts[name] = getattr(Layout, name)(boundaries, args.world_size, *mask)
-        what = f"planning {boundaries[-1]:,} tokens on the {name} layout"
-        words.check_memory(_footprint(layouts[name], cluster.team(shape.kv_heads)), what, _SMALLER)
-    for name, layout in layouts.items():
-        spec = Spec(layout, window, shape)
+        cut = functools.partial(getattr(Layout, name), world_size=args.world_size)
+        layout = cut(boundaries, **work if name == "balanced" else {})
+        kv_layout = cut(keys) if keys and keys != boundaries else None
+        specs[name] = spec = Spec(layout, mask, shape, kv_layout=kv_layout)
+        for side in (layout, spec.key_layout):
+            what = f"planning {side.num_tokens:,} tokens on the {name} layout"
+            words.check_memory(_footprint(side, team) * len(spec.layers), what, _SMALLER)
+    for name, spec in specs.items():
         survey = functools.cache(functools.partial(Survey, spec, exact=True))
         auto, *found = (
             routes.choose(spec._replace(strategy=x), cluster) for x in ("auto", *args.strategy)
@@ -135,7 +141,7 @@ def _options(
         for route in dict.fromkeys(found):
             model = Simulator(survey(route.team), route, cluster)
             figures = model.survey.pairs, model.sent(), model.memory().astype(np.int64), model.run()
-            options.append(Option(name, spec.layout, route, route == auto, *figures))
+            options.append(Option(name, spec, route, route == auto, *figures))
     return options
 
 
@@ -166,7 +172,7 @@ def _plotter(path: Path) -> Any:
         from .plan_plot import draw
     except ImportError as error:
         raise ValueError(f"--plot needs matplotlib ({error}); pip install matplotlib") from None
-    return lambda options, window: draw(options, window, path)
+    return lambda options: draw(options, path)
 
 
 def _record(option: Option) -> dict[str, object]:
@@ -174,7 +180,7 @@ def _record(option: Option) -> dict[str, object]:
         "layout": option.name,
         "strategy": option.route.strategy,
         "auto": option.automatic,
-        "tokens": option.layout._cut.counts.tolist(),
+        "tokens": option.spec.layout._cut.counts.tolist(),
         "pairs": option.pairs.tolist(),
         "forward_bytes": option.sent[0].tolist(),
         "backward_bytes": option.sent[1].tolist(),
@@ -184,9 +190,8 @@ def _record(option: Option) -> dict[str, object]:
     }
 
 
-def _heading(args: argparse.Namespace, lengths: list[int], shape: Shape) -> str:
+def _heading(args: argparse.Namespace, lengths: list[int], shape: Shape, mask: str) -> str:
     machines = -(-args.world_size // args.ranks_per_host)
-    mask = words.mask(args.causal, args.window)
     network = f", {args.network:g} GB/s between machines" if machines > 1 else ""
     return (
         f"{sum(lengths):,} tokens in {several(len(lengths), 'document')} "
@@ -207,7 +212,7 @@ def _table(options: list[Option]) -> str:
         [
             option.name,
             option.route.strategy + " (auto)" * option.automatic,
-            extent(option.layout._cut.counts),
+            extent(option.spec.layout._cut.counts),
             extent(option.pairs / np.mean(option.pairs), 2),
             extent(option.sent.sum(0) / _MIB, 1),
             f"{option.memory.max() / _MIB:,.0f}",

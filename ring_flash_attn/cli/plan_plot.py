@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from ..planning.boundaries import Array
 from ..planning.runs import Ranges
-from ..planning.spans import Queries, Window
 
 if TYPE_CHECKING:
     from .plan import Option
@@ -25,13 +25,13 @@ _LANES = 32  # A larger world shows evenly spaced ranks.
 _COLOURS = {"forward kernel": "#9ecae1", "backward kernel": "#2171b5", "transfer": "#e6550d"}
 
 
-def draw(options: Sequence["Option"], window: Window, path: Path) -> None:
-    world = options[0].layout.world_size
+def draw(options: Sequence["Option"], path: Path) -> None:
+    world = options[0].spec.layout.world_size
     figure = Figure(figsize=(10, 0.4 + 2.7 * len(options)), layout="constrained")
     axes = figure.subplots(len(options), 2, width_ratios=[1, 2.4], squeeze=False)
     colours = ScalarMappable(Normalize(-0.5, world - 0.5), colormaps["turbo"].resampled(world))
     for option, (matrix, timeline) in zip(options, axes, strict=True):
-        _matrix(matrix, option, window, colours)
+        _matrix(matrix, option, colours)
         figure.colorbar(colours, ax=matrix, label="rank", ticks=_whole_numbers())
         _timeline(timeline, option)
         timeline.set_xlim(0, 1.01e3 * max(other.cost.seconds for other in options))
@@ -43,29 +43,37 @@ def draw(options: Sequence["Option"], window: Window, path: Path) -> None:
         raise ValueError(f"{path} cannot be written ({error.strerror}); change --plot") from None
 
 
-def _matrix(axes: Axes, option: "Option", window: Window, colours: ScalarMappable) -> None:
+def _matrix(axes: Axes, option: "Option", colours: ScalarMappable) -> None:
     """Each row of pixels shows one query, drawn at random so that stripes do not alias."""
-    layout = option.layout
-    pixels = min(_PIXELS, layout.num_tokens)
-    edges = np.arange(pixels + 1) * layout.num_tokens // pixels
-    query = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    _, _, first, stop = Queries.of(query, layout._boundaries, window)
-    hidden = (edges[1:] <= first[:, None]) | (edges[:-1] >= stop[:, None])
+    layout = option.spec.layout
+    rows, edges = (_pixels(x.num_tokens) for x in (layout, option.spec.key_layout))
+    query = np.random.default_rng(0).integers(rows[:-1], rows[1:])
+    hidden = np.ones((len(query), len(edges) - 1), bool)
+    for layer in option.spec.layers:
+        first, stop = (x[:, None] for x in layer.spans(query.astype(np.int32)))
+        hidden &= np.maximum(edges[:-1], first) >= np.minimum(edges[1:], stop)
     rank = layout._cut.within(Ranges(query, query + 1, query)).tag[:, None]
 
     teamed = option.route.strategy == "ulysses"
     if teamed:  # Every member of a team computes the team's rows, for its own heads.
-        rank = rank - rank % option.route.team + np.arange(pixels) // 8 % option.route.team
+        rank = rank - rank % option.route.team + np.arange(len(edges) - 1) // 8 % option.route.team
     image = np.ma.array(np.broadcast_to(rank, hidden.shape), mask=hidden)
-    extent = 0, layout.num_tokens, layout.num_tokens, 0
-    axes.imshow(image, colours.cmap, interpolation="nearest", extent=extent).set_norm(colours.norm)
+    extent = 0, edges[-1], layout.num_tokens, 0
+    drawn = axes.imshow(image, colours.cmap, interpolation="nearest", extent=extent, aspect="auto")
+    drawn.set_norm(colours.norm)
+    axes.set_box_aspect(1)
     axes.set(title=option.name + ", shared by heads" * teamed, xlabel="key", ylabel="query")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(EngFormatter(sep=""))
 
 
+def _pixels(tokens: int) -> Array:
+    pixels = min(_PIXELS, tokens)
+    return np.arange(pixels + 1) * tokens // pixels
+
+
 def _timeline(axes: Axes, option: "Option") -> None:
-    cost, world = option.cost, option.layout.world_size
+    cost, world = option.cost, option.spec.layout.world_size
     shown = range(0, world, -(-world // _LANES))
     bars: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in _COLOURS}
     for kind, starts, stops in cost.timeline:

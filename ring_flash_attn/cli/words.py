@@ -20,8 +20,11 @@ def several(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def mask(causal: bool, window: Sequence[int]) -> str:
+def mask(causal: bool, window: Sequence[int], named: object, keys: Sequence[int] | None) -> str:
+    if named:
+        return f"mask {named}"
     bounds = "" if tuple(window) == (-1, -1) else f", window {tuple(window)}"
+    bounds += f", over {several(keys[-1], 'key')}" if keys else ""
     return ("causal" if causal else "not causal") + bounds
 
 

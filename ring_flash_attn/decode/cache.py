@@ -1,13 +1,4 @@
-"""`ShardedKVCache`: one layer's K and V, left where the ring's prefill put them.
-
-Where each token will go is fixed when the cache is made. So its only state is one counter, which
-lives on the device, and a CUDA graph can capture a whole step. A sequence's rows on a rank are
-
-    | padding | its share of the prompt | every W-th new token | a spare row |
-
-with the prompts padded in front, so that all sequences append at the same row. Tokens of other
-ranks are written to the spare row, which nothing reads.
-"""
+"""`ShardedKVCache`: one layer's K and V, left where the ring's prefill put them."""
 
 from typing import Any
 
@@ -19,22 +10,24 @@ from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport, transport_of
 from ..kernels.decode import Share
 from ..kernels.tables import capturing
+from ..planning.boundaries import Array, Integers, integer_array
 from ..planning.eager import eager
-from ..planning.fields import ALIGNMENT
 from ..planning.layout import Layout, check_length
 from ..planning.limits import MAX_CACHE_ROWS, is_integer
-from ..planning.spans import Window
-from ..runtime.call import Arguments, autocast
+from ..planning.mask import Window
+from ..runtime.call import Arguments, Sharding, autocast
 from ..runtime.shards import check_world
-from ..runtime.validate import check_heads, check_types
-from .checks import autocast_to, read_inputs
+from ..runtime.validate import check_heads, check_types, validate
+from .checks import autocast_to, check_integers, read_inputs
+from .rows import Deal, allocate, written
 from .step import Options, step
+from .turn import Turn
 
 
 class ShardedKVCache:
     """The keys and values of one layer, spread over the ranks of `group`. Inference only.
 
-    Every rank makes it, and then calls its methods with the same arguments.
+    Every rank makes it, and then calls its methods alike.
 
     Args:
         k: This rank's keys of the prompt, as `attention` took them. They are copied. Each document
@@ -60,41 +53,22 @@ class ShardedKVCache:
         agreed(transport, True, prepare, transport.connect)
 
     def _fill(self, k: Tensor, v: Tensor, layout: Layout, capacity: int) -> None:
-        transport, prompts = self._transport, np.diff(layout._boundaries)
-        self._capacity, self._room = int(capacity), int(capacity - prompts.max(initial=0))
-        index = layout._cut.indices(transport.rank)
-        document = np.searchsorted(layout._boundaries, index, side="right") - 1
-        ends = np.searchsorted(index, layout._boundaries)
-        held = int(np.diff(ends).max(initial=0))
-        row = np.arange(len(index)) - ends[document + 1] + held
-
-        # New tokens go round the ranks, from where a layout leaves off dealing its leftovers.
-        turn = (transport.rank - layout.num_tokens) % transport.size
-        turns = -(-self._room // transport.size)
-        new = np.minimum(turn + transport.size * np.arange(turns + 1), self._room)
-        positions = np.hstack([np.full((len(prompts), held), -1), prompts[:, None] + new])
-        positions[document, row] = index - layout._boundaries[document]
-        slots = np.full(self._room + 1, held + turns)
-        slots[new[new < self._room]] = held + np.flatnonzero(new < self._room)
-
-        def upload(x: Any) -> Tensor:
-            return torch.from_numpy(x).to(k.device)
-
+        count, self._capacity = len(k) * (len(layout._boundaries) - 1), int(capacity)
+        nothing = np.zeros((count, 0), np.int64), np.zeros(count, np.int64)
+        deal = Deal.of(*nothing, layout, self._transport.rank, self._capacity)
+        self._k, self._v = (written(allocate(x, count, 0), deal, x) for x in (k, v))
         with torch.inference_mode(False):  # Else only that mode could append.
-            self._k, self._v = (_allocate(x, len(prompts), held + turns + 1) for x in (k, v))
-            self._count = torch.zeros((), dtype=torch.int64, device=k.device)  # Of new tokens.
-        for rows, x in ((self._k, k), (self._v, v)):
-            rows.unflatten(0, (len(x), len(prompts)))[:, upload(document), upload(row)] = x
-        self._prompts, self._slots = upload(np.tile(prompts, len(k))), upload(slots)
-        self._positions = upload(np.tile(positions, (len(k), 1)))
-        self._steps = torch.arange(self._room, device=k.device)
-        self._known_count: int | None = 0  # None once a graph can append behind the host's back.
+            self._positions = torch.tensor(deal.positions, device=k.device)
+            self._lengths = torch.tensor(deal.lengths, device=k.device)
+        self._sequences = torch.arange(count, device=k.device)[:, None]
+        self._known: Array | None = deal.lengths  # None once a graph can change them unseen.
+        self._captured = False
         self._reaches: dict[tuple[int, Window], Tensor] = {}
 
     @property
     def lengths(self) -> Tensor:
         """`[batch]`, int64: each sequence's tokens over all ranks, and so the next position."""
-        return self._prompts + self._count
+        return self._lengths.clone()
 
     @eager
     def append(self, k: Tensor, v: Tensor) -> None:
@@ -112,11 +86,109 @@ class ShardedKVCache:
                     f"{name} has shape {tuple(x.shape)}; pass [{', '.join(map(str, shape))}]: "
                     "the new tokens of every sequence, whole on every rank"
                 )
-        self._reserve(k.shape[1])
-        slots = self._slots[(self._steps[: k.shape[1]] + self._count).clamp_(max=self._room)]
-        self._k.index_copy_(1, slots, k)
-        self._v.index_copy_(1, slots, v)
-        self._count += k.shape[1]
+        count, captured = k.shape[1], self._capturing()
+        self._check_room(np.zeros(1, np.int64) if captured else self._read(), count)
+        position = self._lengths[:, None]
+        if count != 1:
+            position = position + torch.arange(count, device=k.device)
+        position = position.clamp(max=self._capacity)
+        # Another rank's token lands on the row of a later one, so it must not race with that.
+        row = torch.searchsorted(self._positions, position)
+        if count != 1:
+            row.masked_fill_(self._positions.gather(1, row) != position, self._k.shape[1] - 1)
+        self._k[self._sequences, row], self._v[self._sequences, row] = k, v
+        self._lengths += count
+        self._known = None if captured or self._known is None else self._known + count
+
+    @eager
+    def truncate(self, lengths: Integers) -> None:
+        """Keep only the first `lengths[i]` tokens of sequence i, as after a rejected draft.
+
+        Raises:
+            ValueError: If a sequence has fewer. The cache is then unchanged.
+        """
+        if self._capturing():
+            (kept,) = read_inputs(Arguments(), lengths=lengths)
+            check_integers("lengths", kept, 1, self._k)
+            self._known = None
+        else:
+            wanted, held = integer_array(lengths, "lengths"), self._read()
+            if len(wanted) != len(held):
+                raise ValueError(
+                    f"lengths has {len(wanted)} entries, but the cache holds {len(held)} "
+                    "sequences; pass the tokens to keep of each"
+                )
+            if (bad := np.flatnonzero((wanted < 0) | (wanted > held))).size:
+                raise ValueError(
+                    f"lengths[{bad[0]}] is {wanted[bad[0]]}; pass the tokens to keep, from 0 to "
+                    f"the {held[bad[0]]} that the sequence has"
+                )
+            kept = torch.from_numpy(wanted).to(self._k.device)
+            self._known = None if self._known is None else wanted
+        # A replay cannot raise. So the sequence counts as overfilled, and its results are NaN.
+        broken = (kept < 0) | (kept > self._lengths) | (self._lengths > self._capacity)
+        self._lengths.copy_(kept.masked_fill(broken, self._capacity + 1))
+
+    @eager
+    def extend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Layout,
+        *,
+        causal: bool = True,
+        window: tuple[int, int] = (-1, -1),
+        scale: float | None = None,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+        backend: str = "auto",
+        check: bool = True,
+        return_lse: bool = False,
+    ) -> Any:
+        """Add a turn of any length, which is sharded, and return this rank's attention for it.
+
+        The turn has one document for each sequence, which may be empty. Its queries see their
+        sequence so far. Arguments and results are those of `attention`.
+
+        Raises:
+            ValueError: On every rank, if any rank's input is bad or does not fit, or the ranks
+                disagree. The cache is then unchanged.
+        """
+        arguments, transport = Arguments(), self._transport
+        check, return_lse = arguments.flag("check", check), arguments.flag("return_lse", return_lse)
+
+        def prepare() -> tuple[Any, Fields]:
+            if capturing(self._k.device):
+                raise ValueError("a CUDA graph is being captured; call extend outside it")
+            given = [autocast_to(self._k.dtype, x) for x in read_inputs(arguments, q=q, k=k, v=v)]
+            if sinks is not None:
+                read_inputs(arguments, sinks=sinks)
+            call = arguments.call(
+                q, k, v, Sharding("layout", arguments.layout(layout)), group=transport,
+                causal=causal, window=window, scale=scale, softcap=softcap, sinks=sinks,
+                backend=backend, dropout_p=0.0, alibi_slopes=None, deterministic=False,
+            )._replace(q=given[0], k=given[1], v=given[2])  # fmt: skip
+            if call.error:
+                raise ValueError(call.error)
+            request, held = validate(call, transport), self._read()
+            deal = self._deal(call.k, call.v, layout, held)
+            rows = written(self._k, deal, call.k), written(self._v, deal, call.v)
+            with torch.inference_mode(False):
+                positions = torch.tensor(deal.positions, device=q.device)
+            fields = {"the call": "extend", "the cache's lengths": held.tolist(), **request.fields}
+            return (Turn(call, request, *rows, deal, transport), rows, positions, deal), fields
+
+        def finish(prepared: Any) -> Any:
+            with torch.cuda.device_of(self._k):  # Triton launches on the current device.
+                return prepared[0].attend(), *prepared[1:]
+
+        result, (self._k, self._v), positions, deal = agreed(transport, check, prepare, finish)
+        fits = positions.shape == self._positions.shape  # In place, where graphs look for them.
+        self._positions = self._positions.copy_(positions) if fits else positions
+        self._lengths.copy_(torch.from_numpy(deal.lengths))
+        self._known = None if self._known is None else deal.lengths
+        return result if return_lse else result[0]
 
     @eager
     def attend(
@@ -146,44 +218,67 @@ class ShardedKVCache:
                     f"q has shape {tuple(q.shape)}, but the cache holds {len(self._k)} sequences, "
                     "one for each document of each batch row; pass queries for all of them"
                 )
-            # After a graph has overfilled the cache, a span takes in the spare row: out of range.
-            bounds = (self._reach(q.shape[1], reach) + self._count).clamp_(min=0)
+            # After a graph has overfilled a sequence, its span takes in the last row: out of range.
+            bounds = self._lengths[:, None] + self._reach(q.shape[1], reach)
             first, stop = torch.searchsorted(self._positions, bounds, out_int32=True).chunk(2, 1)
             fields: Fields = {"the call": "attend", "causal and window": tuple(reach)}
-            fields["the tokens appended"] = self._known_count
+            fields["the cache's lengths"] = None if self._known is None else self._known.tolist()
             return Share(self._k[:, :-1], self._v[:, :-1], stop, first), fields
 
         options = Options(scale, softcap, sinks, backend, check, return_lse)
         return step(q, read, ("the cached k", "the cached v"), options, self._transport)
 
-    def _reserve(self, tokens: int) -> None:
-        count, captured = self._known_count, capturing(self._k.device)
-        if count is None:
-            count = 0 if captured else int(self._count)
-        if count + tokens > self._room:
+    def _capturing(self) -> bool:
+        self._captured |= (found := capturing(self._k.device))
+        return found
+
+    def _read(self) -> Array:
+        """The lengths. Waits for the device if a graph may have changed them."""
+        return self._lengths.cpu().numpy() if self._known is None else self._known
+
+    def _check_room(self, lengths: Array, new: Array | int) -> None:
+        if (total := lengths + new).max(initial=0) > self._capacity:
+            at = total.argmax()
             raise ValueError(
-                f"the cache is full: its longest sequence has {self._capacity - self._room + count}"
-                f" tokens, and {tokens} more would pass its capacity of {self._capacity}; "
+                f"the cache is full: sequence {at} has {lengths[at]} tokens, and "
+                f"{total[at] - lengths[at]} more would pass its capacity of {self._capacity}; "
                 "make it with a larger capacity"
             )
-        self._known_count = None if captured or self._known_count is None else count + tokens
+
+    def _deal(self, k: Tensor, v: Tensor, layout: Layout, lengths: Array) -> Deal:
+        """Where a turn goes, if it fits."""
+        check_types(**{"the cache": self._k, "k": k})
+        for name, x, rows in (("k", k, self._k), ("v", v, self._v)):
+            if x.shape[-2:] != rows.shape[2:]:
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}; pass the cache's {rows.shape[2]} heads "
+                    f"of size {rows.shape[3]}"
+                )
+        batch, documents = len(k) if k.dim() == 4 else 1, np.diff(layout._boundaries)
+        if batch * len(documents) != len(lengths):
+            raise ValueError(
+                f"layout has {len(documents)} documents in {batch} batch rows, but the cache holds "
+                f"{len(lengths)} sequences; pass one document for each, which may be empty"
+            )
+        self._check_room(lengths, np.tile(documents, batch))
+        positions, rank = self._positions.cpu().numpy(), self._transport.rank
+        deal = Deal.of(positions, lengths, layout, rank, self._capacity)
+        if self._captured and deal.positions.shape != positions.shape:
+            raise ValueError(
+                f"layout gives rank {rank} more tokens than it has rows for, and a CUDA graph has "
+                "captured the cache, which therefore cannot grow; cut the turn with Layout.zigzag"
+            )
+        return deal
 
     def _reach(self, queries: int, window: Window) -> Tensor:
-        """Before any append, the first position that each query sees; then, one past its last."""
+        """From a sequence's end, the first position that each query sees; then each one's stop."""
+        captured = self._capturing()
         if (reach := self._reaches.get((queries, window))) is None:
             place = torch.arange(-queries, 0, device=self._k.device)
-            first, stop = place - window.left, (place + 1 + window.right).clamp(max=0)
-            reach = self._prompts[:, None] + torch.cat([first, stop])
-            if not capturing(reach.device):  # Else it has no values until a replay.
+            reach = torch.cat([place - window.left, (place + 1 + window.right).clamp(max=0)])
+            if not captured:  # Else it has no values until a replay.
                 self._reaches[queries, window] = reach
         return reach
-
-
-def _allocate(x: Tensor, documents: int, rows: int) -> Tensor:
-    """Each head's vector is aligned, or the kernels would copy the cache for every token."""
-    batch, _, heads, size = x.shape
-    width = size + -size % (ALIGNMENT // x.element_size())
-    return x.new_empty((batch * documents, rows, heads, width))[..., :size]
 
 
 def _validate(

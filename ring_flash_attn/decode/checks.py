@@ -56,9 +56,9 @@ def check_indices(share: Share, q: Tensor) -> None:
             f"v_cache has shape {tuple(v.shape)}, but k_cache {tuple(k.shape)}; "
             "only their head sizes may differ"
         )
-    _check_integers("cache_seqlens", lengths, 1, q)
+    check_integers("cache_seqlens", lengths, 1, q)
     if table is not None:
-        _check_integers("block_table", table, 2, q)
+        check_integers("block_table", table, 2, q)
     if share.capacity > MAX_CACHE_ROWS:
         raise ValueError(
             f"k_cache has room for {share.capacity} rows of a sequence, past the limit of "
@@ -68,7 +68,7 @@ def check_indices(share: Share, q: Tensor) -> None:
         _check_values(share)
 
 
-def _check_integers(name: str, x: Tensor, dimensions: int, q: Tensor) -> None:
+def check_integers(name: str, x: Tensor, dimensions: int, q: Tensor) -> None:
     fits = x.dim() == dimensions and len(x) == len(q) and x.device == q.device
     if not fits or x.dtype not in (torch.int32, torch.int64):
         raise ValueError(

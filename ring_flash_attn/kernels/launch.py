@@ -73,8 +73,17 @@ def on_tensors(function: Callable[P, object]) -> Callable[..., Launch]:
     return bind
 
 
-def in_turn(*launches: Launch) -> Launch:
-    return launches[0] if len(launches) == 1 else lambda memory: [run(memory) for run in launches]
+def in_turn(*launches: Launch | None) -> Any:
+    """One launch for all of them, or None if all are."""
+    some = [launch for launch in launches if launch]
+    if len(some) < 2:
+        return some[0] if some else None
+    return lambda memory: [run(memory) for run in some]
+
+
+def with_buffer(launch: Launch, name: str, size: int, dtype: torch.dtype) -> Launch:
+    """Lends it one more buffer, for as long as it runs."""
+    return lambda memory: launch(memory | {name: memory["q"].new_empty(size, dtype=dtype)})
 
 
 class Card(NamedTuple):

@@ -73,10 +73,10 @@ class Tables:
         on_device = self.derive((spans, size, "work"), lambda: self._send(table, edges))
         return on_device[0], on_device[1], busy if skip_idle else len(table)
 
-    def global_indices(self, block: Block) -> tuple[Tensor, Tensor]:
-        """Where the block's queries and keys lie in the pack, as int32."""
-        queries = self.upload("queries", lambda: block.queries.token.astype(np.int32))
-        return queries, self.upload(block, lambda: block.keys)
+    def global_indices(self, block: Block) -> list[Tensor]:
+        """The `token` and `place` of the block's queries, and its keys, as int32."""
+        arrays = {"tokens": block.queries.token, "places": block.queries.place, block: block.keys}
+        return self.upload_each(list(arrays), lambda key: arrays[key].astype(np.int32))
 
     def _send(self, *arrays: Array) -> list[Tensor]:
         """In one copy, since each costs the host as much as several launches."""

@@ -112,7 +112,7 @@ class _Tiles:
         self.table = tables.tiling(block.spans, QUERIES).table
         _, self.edges, _ = tables.work(block.spans, QUERIES, skip_idle=False)
         self.heads = range(scoring.first_head, scoring.first_head + q.shape[2])
-        self.query_index, self.key_index = tables.global_indices(block)
+        self.query_index, self.query_place, self.key_index = tables.global_indices(block)
         self.clear = range(0)
 
     def __iter__(self) -> Iterator[tuple[slice, list[slice]]]:
@@ -134,7 +134,7 @@ class _Tiles:
             capped = scores.div_(self.scoring.softcap).tanh_()
             scores = capped * self.scoring.softcap
         if (slopes := self.scoring.slopes) is not None:
-            distance = (self.query_index[rows, None] - self.key_index[keys]).abs()
+            distance = (self.query_place[rows, None] - self.key_index[keys]).abs()
             scores -= slopes[:, self.heads.start : self.heads.stop, rows, None] * distance
         if keys.start not in self.clear or keys.stop - 1 not in self.clear:
             first, stop = self.edges[rows, :, None].unbind(1)

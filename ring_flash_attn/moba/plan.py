@@ -11,7 +11,8 @@ from ..kernels.interface import Kernels, Operands, Scoring
 from ..kernels.launch import Launch, Memory, in_turn, reader
 from ..kernels.sparse.interface import Task, choose
 from ..planning.chunks import Chunks
-from ..planning.spans import Block, Window
+from ..planning.mask import Window
+from ..planning.spans import Block
 from ..planning.spec import Spec
 from ..planning.traffic import Survey
 from ..runtime.call import Call
@@ -47,8 +48,8 @@ class MobaPlan(Plan):
                 f"K/V head, past the limit of {MAX_CHOICES} (2^30); pass a smaller top_k"
             )
         # With no slots, no key has to travel further than a chunk.
-        window = self.spec.window if self.slots else Window(size - 1, 0)
-        self.spec = self.spec._replace(window=window, accumulate=True)
+        mask = self.spec.mask if self.slots else Window(size - 1, 0)
+        self.spec = self.spec._replace(mask=mask, accumulate=True)
         if call.strategy == "auto" and transport.size > 1:
             self.spec = self.spec._replace(strategy=_strategy(self.spec))
 
@@ -119,7 +120,7 @@ class _ChunkKernels(Kernels):
             if readers := memory["readers"]:  # None if no query of this rank reads a past chunk.
                 sparse(read(memory), Task(pieces, readers.for_heads(kv_heads), *rest))
 
-        return in_turn(dense, chosen) if dense else chosen
+        return in_turn(dense, chosen)
 
 
 def _strategy(spec: Spec) -> str:

@@ -1,11 +1,13 @@
 """Cutting a pack into equal shares of tokens and of work, with few cuts.
 
-Documents are lined up by length, which is also by work per token. Each rank in turn takes short
+Documents are lined up by work per token, so as a rule by length. Each rank in turn takes short
 documents from one end of the line and part of a long one from the other, in the mix that leaves
 the later ranks their due. A document that must be cut is peeled from both of its ends, as in
 zigzag, so that its holders are neighbours and have about equal work at every step between them.
 
-All arithmetic is in integers, so every machine finds the same cut.
+Under a `Mask`, a long document's stretches of even work stand in the line in its place.
+
+All arithmetic is in integers or exactly rounded, so every machine finds the same cut.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,8 +18,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .boundaries import Array
+from .mask import Mask, Window
 from .runs import Runs
-from .spans import Window
+from .work import Parts, parts_of
 
 T = TypeVar("T")
 
@@ -35,8 +38,8 @@ class _Rest(NamedTuple):
     work: int
 
 
-def balanced(boundaries: Array, world_size: int, window: Window) -> Runs:
-    line = _Line(boundaries, window)
+def balanced(boundaries: Array, world_size: int, mask: Mask | Window) -> Runs:
+    line = _Line(parts_of(boundaries, world_size, mask))
     rest = _Rest(0, line.edges[-1], {}, line.work[-1])
     pieces = []
     for rank in range(world_size):
@@ -65,15 +68,13 @@ def _first_within(slack: int, options: Iterable[T], error: Callable[[T], int]) -
 
 
 class _Line:
-    """The documents that have tokens, shortest first, with running totals of tokens and work."""
+    """The documents, lightest first, with running totals of tokens and work."""
 
-    def __init__(self, boundaries: Array, window: Window) -> None:
-        lengths = np.diff(boundaries)
-        order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-        self.window = window
-        self.starts, self.lengths = boundaries[order].tolist(), lengths[order].tolist()
+    def __init__(self, parts: Parts) -> None:
+        order, self.before = np.argsort(parts.weight, kind="stable"), parts.before
+        self.starts, self.lengths = parts.start[order].tolist(), parts.length[order].tolist()
         self.edges = [0, *accumulate(self.lengths)]
-        self.work = [0, *accumulate(window.pairs(lengths[order], lengths[order]).tolist())]
+        self.work = [0, *accumulate(parts.pairs[order].tolist())]
 
     def shrink(self, rest: _Rest, ranks: int) -> _Rest:
         """What remains once the first of `ranks` ranks has taken its share."""
@@ -152,8 +153,8 @@ class _Line:
         return rest.ends.get(at, range(self.lengths[at]))
 
     def _pairs(self, at: int, positions: range) -> int:
-        pairs, length = self.window.pairs, self.lengths[at]
-        return pairs(positions.stop, length) - pairs(positions.start, length)
+        before, start, length = self.before, self.starts[at], self.lengths[at]
+        return before(start, length, positions.stop) - before(start, length, positions.start)
 
     def _place(self, point: int) -> int:
         return bisect_right(self.edges, point, hi=len(self.lengths)) - 1

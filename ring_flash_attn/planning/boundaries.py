@@ -35,25 +35,27 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return copy.clone()
 
 
-def integer_vector(values: Integers, name: str) -> Array:
-    """`values` as a new one-dimensional int64 array."""
-    remedy = "pass a one-dimensional list, array or tensor of integers"
+def integer_array(values: Integers, name: str, columns: str = "") -> Array:
+    """`values` as a new int64 array: a vector, or a table with the named `columns`."""
+    remedy, row = "pass a one-dimensional list, array or tensor of integers", []
+    if columns:
+        remedy, row = f"pass rows of integers: ({columns})", [columns.count(",") + 1]
     try:
         array = np.asarray(to_host(values) if isinstance(values, torch.Tensor) else values)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(f"{name} cannot be read ({error}); {remedy}") from None
-    if array.ndim != 1:
+    if array.shape != (0,) and (not array.ndim or list(array.shape[1:]) != row):
         found = f"has shape {array.shape}" if array.ndim else f"is {values!r}"
         raise ValueError(f"{name} {found}; {remedy}")
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} holds {array.dtype} values; {remedy}")
-    return array.astype(np.int64)
+    return array.astype(np.int64).reshape(len(array), *row)
 
 
 def read_boundaries(cu_seqlens: int | Integers, name: str = "cu_seqlens") -> Array:
     """Checked boundaries. An integer is the length of a single sequence."""
     given: Any = [0, cu_seqlens] if is_integer(cu_seqlens) else cu_seqlens
-    boundaries = integer_vector(given, name)
+    boundaries = integer_array(given, name)
     remedy = "pass running totals of the document lengths, such as [0, 3, 8] for 3 and 5 tokens"
     if len(boundaries) < 2:
         raise ValueError(f"{name} is {boundaries.tolist()}, which has no document; {remedy}")

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from .boundaries import Array
-from .spans import Block, Queries, Spans, Window, count_below
+from .spans import Block, Spans, count_below
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +39,9 @@ class Chunks:
     @cached_property
     def candidates(self) -> Spans:
         """The chunks that each of the rank's queries may choose."""
-        queries = Queries.of(self._tokens, self._boundaries, Window.of(causal=True))
-        first = self._before[queries.document]
-        stop = first + (queries.token - queries.first) // self.size
+        document = np.searchsorted(self._boundaries, self._tokens, "right") - 1
+        first = self._before[document]
+        stop = first + (self._tokens - self._boundaries[document]) // self.size
         return Spans(first.astype(np.int32), stop.astype(np.int32), self.count)
 
     @cached_property

@@ -7,13 +7,14 @@ memory for its documents, and a question about it costs time for its answer.
 People shard in their data loaders, so the owner that a cut gives a token must never change.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from .boundaries import Array
+from .layers import Layer
 from .runs import Ranges, Runs, by_rank, ranges, starts
-from .spans import Window
 
 _RUNS_AT_ONCE = 2**18  # Bounds the memory of a pass over the whole pack.
 
@@ -78,10 +79,11 @@ class Cut:
         rows[by_rank(np.concatenate(owners))] = ranges(padded, self.counts)
         return rows
 
-    def hops(self, boundaries: Array, window: Window, team: int = 1) -> Array:
-        """How far each team's keys go round a ring: to the last team that sees one of them.
+    def hops(self, keys: "Cut", layers: Sequence[Layer], team: int, laps_alike: bool) -> Array:
+        """How far each team's `keys` go round a ring: to the last team whose queries see one.
 
-        It is too far for a few irregular cuts, where a ring then moves keys in vain.
+        It is too far for a few irregular cuts, where a ring then moves keys in vain. So it is where
+        a band of keys laps the ranks, unless the mask treats all `laps_alike`.
         """
         world, teams = self.world_size, self.world_size // team
         # Reading the owners along the pack walks round the ring. A step back is nearly a lap.
@@ -96,12 +98,14 @@ class Cut:
             return (origin[band] + stride[band] * run) // team
 
         hops = np.zeros(teams, np.int64)
-        for part in self._parts():
-            runs, laps, _ = self.sample(part)
-            readers, here = window.mirrored.seen_by(runs, boundaries), walked(runs.first)
-            behind = (walked(readers.first) < here) | ((laps > 1) & (window.right > 0))
-            ahead = np.where(behind, teams, walked(readers.stop - 1) - here)
-            np.maximum.at(hops, runs.tag // team, ahead)
+        for part in keys._parts():
+            runs, laps, _ = keys.sample(part)
+            hops[runs.tag[(laps > 1) & (not laps_alike)] // team] = teams
+            for layer in layers:
+                readers = layer.transposed.hull(runs).filled()
+                owner, nearest = readers.tag // team, walked(readers.first)
+                ahead = (nearest - owner) % teams + walked(readers.stop - 1) - nearest
+                np.maximum.at(hops, owner, ahead)
             if hops.min() >= teams - 1:
                 break
         return np.minimum(hops, teams - 1)

@@ -15,7 +15,8 @@ KV, DKV = ("k", "v"), ("dk", "dv")
 class Link(NamedTuple):
     """Who sends rows to whom. Results go back over the same link, but a ring's go on as "sums"."""
 
-    kind: Literal["ring", "sums", "direct", "gather", "team"]
+    # "team" carries queries and their own keys. Keys that are other tokens go by "key team".
+    kind: Literal["ring", "sums", "direct", "gather", "team", "key team"]
     step: int = 0
 
 
@@ -33,16 +34,20 @@ class Index(NamedTuple):
 class Rows(NamedTuple):
     """A set of tokens on a rank.
 
-    "local" is the rank's shard, and "own" that of its whole team. "early" and "late" are own keys,
-    in the two parts of the backward. A link has the rows "sent" and "received", as they lie on the
-    wire, and those of the latter that a kernel reads, "ordered" as in the pack.
+    "local" is the rank's queries, "own" those of its whole team, and likewise for keys. "early" and
+    "late" are own keys, in the backward's two parts. A link has the rows "sent" and "received", as
+    they lie on the wire, and those of the latter that a kernel reads, "ordered" as in the pack.
     """
 
-    which: Literal["local", "own", "early", "late", "sent", "received", "ordered"]
+    which: Literal[
+        "local", "own", "local keys", "own keys", "early", "late", "sent", "received", "ordered"
+    ]
     link: Link | None = None
 
 
 LOCAL, OWN = Rows("local"), Rows("own")
+LOCAL_KEYS, OWN_KEYS = Rows("local keys"), Rows("own keys")
+_KEYS_OF = {LOCAL: LOCAL_KEYS, OWN: OWN_KEYS}
 
 
 class Field(NamedTuple):
@@ -99,7 +104,8 @@ class Tensors:
                 order, kind = "rows", dtype or (shape.out_dtype if name == "out" else shape.dtype)
             pitch = _aligned(dim, kind.itemsize) if aligned and order == "rows" else dim
             width = shape.batch * count * pitch * kind.itemsize
-            fields[name] = Field(buffer, rows, range(count), dim, kind, order, count, pitch, width)
+            its = _KEYS_OF.get(rows, rows) if name in KV + DKV else rows
+            fields[name] = Field(buffer, its, range(count), dim, kind, order, count, pitch, width)
         return fields
 
     def wire(self, names: Sequence[str], rows: Rows, like: Fields, team: int = 1) -> Fields:

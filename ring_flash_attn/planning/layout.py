@@ -1,6 +1,5 @@
 """Which tokens of a pack each rank holds."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -8,12 +7,12 @@ import numpy as np
 import torch
 
 from . import balance, cuts
-from .boundaries import Array, Integers, integer_vector, read_boundaries
+from .boundaries import Array, Integers, integer_array, read_boundaries
 from .cuts import Cut
 from .eager import eager
 from .limits import check_mask, check_rank, check_world_size
+from .mask import DIGEST_WORDS, Mask, Window, check_alone, encode
 from .runs import Runs
-from .spans import Window
 
 _CUTS: dict[str, Callable[[Array, int], Cut]] = {
     "contiguous": cuts.contiguous,
@@ -22,7 +21,6 @@ _CUTS: dict[str, Callable[[Array, int], Cut]] = {
     "striped": cuts.striped,
 }
 _KINDS = (*_CUTS, "from_indices", "balanced")
-_DIGEST_WORDS = 2
 
 
 class Layout:
@@ -39,13 +37,9 @@ class Layout:
 
         header = [_KINDS.index(kind), self._world_size, len(boundaries)]
         cut = [] if given is None else [given.length, given.owner]
-        body = np.concatenate([header, boundaries, *cut], dtype=np.int64)
-        self._digest = hashlib.blake2b(body.data, digest_size=8 * _DIGEST_WORDS).digest()
-        # The form in which a layout enters the registered op, so that a new pack is new data and
-        # not a new graph. The digest in front finds the cached plan without a pass over the rest.
-        code = np.concatenate([np.frombuffer(self._digest, np.int64), body])
-        with torch.inference_mode(False):  # Autograd may have to save it later.
-            self._code = torch.from_numpy(code)
+        self._digest, self._code = encode(
+            np.concatenate([header, boundaries, *cut], dtype=np.int64)
+        )
 
     @classmethod
     @eager
@@ -74,16 +68,26 @@ class Layout:
         cls,
         cu_seqlens: int | Integers,
         world_size: int,
-        causal: bool = True,
+        causal: bool | None = None,
         window: tuple[int, int] = (-1, -1),
+        *,
+        mask: Mask | None = None,
     ) -> "Layout":
-        """Equal tokens and equal work under this mask, with short documents kept whole.
+        """Equal tokens and equal work, with short documents kept whole.
 
+        The work is that under `mask`, or else under `causal`, true by default, and `window`.
         Any mask gives exact results on it. Unlike the others, its cut may improve in a release.
         """
         boundaries, world_size = read_boundaries(cu_seqlens), check_world_size(world_size)
-        check_mask(causal, window)
-        cut = balance.balanced(boundaries, world_size, Window.of(causal, window))
+        check_mask(is_causal := True if causal is None else causal, window)
+        if mask is not None:
+            check_alone(mask, causal is not None and repr(causal), window)
+            if mask.shape[0] != boundaries[-1]:
+                raise ValueError(
+                    f"mask has shape {mask.shape}, but cu_seqlens ends at {boundaries[-1]}; "
+                    "pass the boundaries of the mask's queries"
+                )
+        cut = balance.balanced(boundaries, world_size, mask or Window.of(is_causal, window))
         return cls("balanced", boundaries, world_size, cut)
 
     @classmethod
@@ -176,7 +180,7 @@ class Layout:
 
 def decode(code: torch.Tensor) -> Layout:
     """The layout whose `_code` this is."""
-    words = code.numpy()[_DIGEST_WORDS:]
+    words = code.numpy()[DIGEST_WORDS:]
     kind, world_size, count = words[:3].tolist()
     boundaries, cut = np.split(words[3:].copy(), [count])
     length, owner = np.split(cut, 2)
@@ -184,11 +188,11 @@ def decode(code: torch.Tensor) -> Layout:
     return Layout(_KINDS[kind], boundaries, world_size, given)
 
 
-def digest_of(layout: Layout | torch.Tensor) -> bytes:
-    """Of a layout, or of its `_code`."""
-    if isinstance(layout, Layout):
-        return layout._digest
-    return layout.numpy()[:_DIGEST_WORDS].tobytes()
+def digest_of(x: Layout | Mask | torch.Tensor | None) -> bytes | None:
+    """Of a layout or mask, or of its `_code`."""
+    if isinstance(x, torch.Tensor):
+        return x.numpy()[:DIGEST_WORDS].tobytes()
+    return x and x._digest  # type: ignore[return-value]
 
 
 def check_length(x: torch.Tensor, name: str, dim: int, length: int, holder: str) -> None:
@@ -216,7 +220,7 @@ def _owners(indices_by_rank: Sequence[Integers], tokens: int) -> Array:
     owner = np.full(tokens, -1)
     for rank, given in enumerate(indices_by_rank):
         name = f"indices_by_rank[{rank}]"
-        index = integer_vector(given, name)
+        index = integer_array(given, name)
         if (outside := index[(index < 0) | (index >= tokens)]).size:
             raise ValueError(f"{name} holds {outside[0]}; pass indices from 0 to {tokens - 1}")
         if (falls := np.flatnonzero(np.diff(index) <= 0)).size:

@@ -9,6 +9,8 @@ MAX_HEAD_DIM = 256
 MAX_TOKENS = 2**31 - 1
 MAX_DOCUMENTS = 2**20
 MAX_RANKS = 4096
+MAX_MASK_LAYERS = 256  # Each is a launch.
+MAX_MASK_PIECES = 2**22
 MAX_DECODE_QUERIES = 16
 MAX_CACHE_ROWS = 2**30  # Leaves the decode kernel's 32-bit row numbers room to overshoot.
 

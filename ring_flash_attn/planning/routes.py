@@ -18,8 +18,8 @@ from .cluster import Cluster, Rates
 from .fields import Link
 from .layout import Layout
 from .limits import MAX_TOKENS
+from .mask import Window
 from .simulate import Simulator, link_cost
-from .spans import Window
 from .spec import Route, Spec, accum_dtype
 from .traffic import Survey, hops
 
@@ -81,10 +81,10 @@ def choose(spec: Spec, cluster: Cluster) -> Route:
 
     # Where documents stay together on many ranks, it matters just where the long ones fall.
     few = world <= 8 and not cluster.hosts.any() and layout._kind != "from_indices"
-    pack = _Kind.of(layout) if few or layout._kind in _EVERYWHERE else layout
+    pack = _Kind.of(layout) if spec.by_document and (few or layout._kind in _EVERYWHERE) else layout
     options = _options(pack, spec[1:], tuple(cluster.hosts.tolist()), cluster.rates)
     if (route := options[0].route).strategy != "direct":  # How far keys go is this very pack's.
-        route = route._replace(stages=int(hops(layout, spec.window, route.team).max()))
+        route = route._replace(stages=int(hops(spec, route.team).max()))
     if name == "auto":
         times = ", ".join(f"{x.route.strategy} {x.seconds * 1e3:.2f} ms" for x in options)
         log.debug('"auto" takes %s for %s; modelled: %s', route, layout, times)
@@ -100,7 +100,7 @@ def _options(
     shape, cluster, options = spec.shape, Cluster(hosts, rates), []
     group, team = shape.heads // shape.kv_heads, cluster.team(shape.kv_heads)
     if spec.strategy != "direct" and team > 1:
-        steps, heads = int(hops(spec.layout, spec.window, team).max()), shape.heads // team
+        steps, heads = int(hops(spec, team).max()), shape.heads // team
         # A slice is whole groups, or half of a lone one.
         sizes = {-(-heads // group // n) * group for n in (1, 2, 4)}
         sizes |= {group // 2} if heads == group and group % 2 == 0 else set()
@@ -127,20 +127,24 @@ def _in_place(survey: Survey, cluster: Cluster, rival: float) -> Iterator[_Optio
     yield (direct := _best(routes, survey, cluster, rival))
 
     # A ring computes what "direct" does. It can win unless it moves far more rows.
-    moved = (np.flatnonzero(rows.any(0)).max(initial=-1) + 1) * spec.layout.num_tokens / world
+    moved = (np.flatnonzero(rows.any(0)).max(initial=-1) + 1) * survey.tokens.sum() / world
     if spec.strategy == "auto" and moved <= 2 * needed.mean():
         if direct.charge < _HOPELESS * rival or direct.excess or cluster.hosts.any():
             yield _best([_ring(spec)], survey, cluster)
 
 
 def _room(spec: Spec) -> float:
-    shape, tokens = spec.shape, int(spec.layout._cut.counts.max())
-    columns = (shape.heads + shape.kv_heads) * shape.head_dim + shape.kv_heads * shape.v_head_dim
-    return max(_ROOM, _ROOM_IN_INPUTS * shape.batch * columns * shape.dtype.itemsize * tokens)
+    shape, (queries, keys) = (
+        spec.shape,
+        (int(x._cut.counts.max()) for x in (spec.layout, spec.key_layout)),
+    )
+    elements = queries * shape.heads * shape.head_dim
+    elements += keys * shape.kv_heads * (shape.head_dim + shape.v_head_dim)
+    return max(_ROOM, _ROOM_IN_INPUTS * shape.batch * shape.dtype.itemsize * elements)
 
 
 def _ring(spec: Spec) -> Route:
-    return Route("ring", int(hops(spec.layout, spec.window, 1).max()))
+    return Route("ring", int(hops(spec, 1).max()))
 
 
 def _best(routes: list[Route], survey: Survey, cluster: Cluster, rival: float = np.inf) -> _Option:

@@ -1,5 +1,6 @@
 """Runs of consecutive tokens."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,33 @@ class Ranges(NamedTuple):
         opens = np.ones(len(self.tag) + 1, bool)
         opens[1:-1] = (self.tag[1:] != self.tag[:-1]) | (self.first[1:] > self.stop[:-1])
         return Ranges(self.first[opens[:-1]], self.stop[opens[1:]], self.tag[opens[:-1]])
+
+    def filled(self) -> "Ranges":
+        """Without the empty ones."""
+        return self if (some := self.first < self.stop).all() else self.take(some)
+
+    def inside(self, others: "Ranges") -> "Ranges":
+        """The parts that lie in `others`, which are disjoint and ascend."""
+        at = np.searchsorted(others.stop, self.first, "right")
+        parts = np.searchsorted(others.first, self.stop) - at
+        first, stop, _ = others.take(ranges(at, parts))
+        mine = self.take(np.arange(len(at)).repeat(parts))
+        return Ranges(np.maximum(mine.first, first), np.minimum(mine.stop, stop), mine.tag)
+
+    @classmethod
+    def chain(cls, parts: Sequence["Ranges"]) -> "Ranges":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @classmethod
+    def united(cls, parts: Sequence["Ranges"]) -> "Ranges":
+        """Like each of the parts: in order of tags and tokens, and disjoint under a tag."""
+        if len(parts) == 1:
+            return parts[0]
+        every = cls.chain(parts)
+        first, stop, tag = every.take(np.lexsort((every.first, every.tag)))
+        apart = tag.astype(np.int64) << 31
+        stop = (np.maximum.accumulate(stop + apart) - apart).astype(stop.dtype)
+        return cls(first, stop, tag).merged()
 
 
 def ranges(start: Array, length: Array) -> Array:

@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from .boundaries import Array
-from .fields import Index, Link, Rows
+from .cuts import Cut
+from .fields import LOCAL, OWN, OWN_KEYS, Index, Link, Rows
+from .layers import Layer, seen_by
 from .runs import Ranges, by_rank, ranges, starts
-from .spans import Block, Queries, Window, count_below
+from .spans import Block, Queries, blocks_of, count_below, split
 from .spec import Route, Spec
 from .traffic import Traffic
 
@@ -18,33 +20,42 @@ _RANGES_AT_ONCE = 2**19  # In tokens. Bounds the memory while their runs are lis
 
 
 class Share(Traffic):
-    """`queries` stand in for the layout's, where a caller has stated its own."""
+    """`stated` queries stand in for the layout's, where a caller has brought its own."""
 
-    def __init__(self, spec: Spec, route: Route, rank: int, queries: Queries | None = None) -> None:
+    def __init__(self, spec: Spec, route: Route, rank: int, stated: Queries | None = None) -> None:
         super().__init__(spec, route.team, np.array([rank]))
         self.route, self.rank, self.member = route, rank, rank % route.team
-        self.boundaries = spec.layout._boundaries
-        self.held = self.cut.held(self.ranks - self.member, route.team).merged()
-        self.queries = queries or Queries.of(self.held.tokens(), self.boundaries, spec.window)
-        self._blocks: dict[Rows, Block] = {}
+        self.held = self.held_keys = self.cut.held(self.ranks - self.member, route.team).merged()
+        boundaries = spec.layout._boundaries, spec.key_layout._boundaries
+        self.layers = (
+            [stated] if stated else Queries.of(self.held.tokens(), *boundaries, spec.layers)
+        )
+        self.queries, self.keys = self.layers[0], self.layers[0].token
+        if spec.kv_layout:
+            self.held_keys = self.key_cut.held(self.ranks - self.member, route.team).merged()
+            self.keys = self.held_keys.tokens()
+        self._blocks: dict[Rows, list[Block]] = {}
         if route.strategy == "direct":
-            self._incoming, self.received = self._by_stage(self._remote(spec.window), -1)
-            self._outgoing, self.sent = self._by_stage(self._wanted(), 1)
+            remote = self._remote(seen_by(spec.layers, self.held), self.key_cut)
+            self._incoming, self.received = self._by_stage(remote, -1)
+            wanted = Ranges.united([self._wanted(layer) for layer in spec.layers])
+            self._outgoing, self.sent = self._by_stage([wanted], 1)
 
     def rows(self, rows: Rows) -> int:
         if rows.which == "early" or rows == Rows("ordered", Link("gather")):
-            return len(self.block(rows).keys)
+            return len(self.blocks(rows)[0].keys)
         if rows.link is None and self.team == 1:
-            return len(self.queries.token)
+            return len(self.queries.token if rows in (LOCAL, OWN) else self.keys)
         return int(self.count(rows, self.route.stages)[0])
 
-    def block(self, keys: Rows) -> Block:
+    def blocks(self, keys: Rows) -> list[Block]:
+        """The mask's layers over these keys."""
         if keys not in self._blocks:
             if keys.which in ("early", "late"):
-                early, late = self.block(Rows("own")).split()
+                early, late = split(self.blocks(OWN_KEYS))
                 self._blocks |= {Rows("early"): early, Rows("late"): late}
             else:
-                self._blocks[keys] = Block.of(self.queries, self._keys(keys.link))
+                self._blocks[keys] = blocks_of(self.layers, self._keys(keys.link))
         return self._blocks[keys]
 
     def index(self, index: Index) -> Array:
@@ -56,11 +67,11 @@ class Share(Traffic):
             if kind == "pick":
                 return rows[None]
             reader = (np.diff(runs.tag, prepend=runs.tag[:1]) > 0).cumsum()
-            table = np.full((reader.max(initial=-1) + 1, len(self.queries.token)), -1, np.int32)
+            table = np.full((reader.max(initial=-1) + 1, len(self.keys)), -1, np.int32)
             table[reader.repeat(runs.length), rows] = np.arange(len(rows), dtype=np.int32)
             return table
         if link.kind != "gather":  # Rows arrive by owner.
-            runs = self._incoming[link.step] if link.kind == "direct" else self._team_runs
+            runs = self._incoming[link.step] if link.kind == "direct" else self._team_runs(link)
             length, owners, place = runs.length, by_rank(runs.tag), np.empty_like(runs.first)
             if kind == "unorder":
                 return ranges(starts(length)[owners], length[owners])[None]
@@ -74,49 +85,52 @@ class Share(Traffic):
 
     def _keys(self, link: Link | None) -> Array:
         """Their global indices, ascending."""
-        token, _, first, stop = self.queries
-        if link is None or (link.kind == "gather" and not len(token)):
-            return token
+        if link is None:
+            return self.keys
         if link.kind == "gather":
-            return np.arange(first[0], stop[-1])
+            spans = Ranges.chain([Ranges(x.first, x.stop, x.token).filled() for x in self.layers])
+            return np.arange(spans.first.min(), spans.stop.max()) if len(spans.tag) else spans.tag
         if link.kind == "direct":
             return self._incoming[link.step].tokens()
         owner = (self.rank // self.team - link.step) % len(self.tokens)
         arrive = self.hops[owner] >= link.step
-        return self.cut.indices(owner * self.team, self.team) if arrive else token[:0]
+        return self.key_cut.indices(owner * self.team, self.team) if arrive else self.keys[:0]
 
-    @cached_property
-    def _team_runs(self) -> Ranges:
-        return self.cut.within(self.held)
+    def _team_runs(self, link: Link) -> Ranges:
+        if link.kind == "team":
+            return self.cut.within(self.held)
+        return self.key_cut.within(self.held_keys)
 
     @cached_property
     def _gathered(self) -> Array:
-        keys = self.block(Rows("ordered", Link("gather"))).keys
-        return self.cut.gathered_rows()[keys].astype(np.int32)
+        keys = self.blocks(Rows("ordered", Link("gather")))[0].keys
+        return self.key_cut.gathered_rows()[keys].astype(np.int32)
 
-    def _remote(self, window: Window) -> list[Ranges]:
-        """Other ranks' runs that this rank's tokens see under `window`, tagged with their ranks."""
-        seen = window.seen_by(self.held, self.boundaries).merged()
-        parts = np.flatnonzero(np.diff(starts(seen.length) // _RANGES_AT_ONCE)) + 1
+    def _remote(self, tokens: Ranges, cut: Cut) -> list[Ranges]:
+        """Other ranks' runs among these tokens, tagged with their ranks."""
+        parts = np.flatnonzero(np.diff(starts(tokens.length) // _RANGES_AT_ONCE)) + 1
         found = []
         for some in zip([0, *parts], [*parts, None], strict=True):
-            runs = self.cut.within(seen.take(slice(*some)))
+            runs = cut.within(tokens.take(slice(*some)))
             found.append(runs.take(runs.tag != self.rank))
         return found
 
-    def _wanted(self) -> list[Ranges]:
-        """Ranges of this rank's rows, tagged with a rank that sees them, by rank and disjoint."""
-        window, found = self.spec.window, []
-        for readers in self._remote(window.mirrored):
-            *edges, reader = window.seen_by(readers, self.boundaries)
-            first, stop = count_below(self.queries.token, *edges)
-            found.append(Ranges(first, stop, reader).take(by_rank(reader)).merged())
-        rows = Ranges(*map(np.concatenate, zip(*found, strict=True)))
-        return [rows.take(by_rank(rows.tag)).merged()]
+    def _wanted(self, layer: Layer) -> Ranges:
+        """Ranges of this rank's keys, tagged with a rank that sees them, by rank and disjoint."""
+        found = []
+        for readers in self._remote(layer.transposed.seen_by(self.held_keys), self.cut):
+            found.append(self._rows(layer.hull(readers)).take(by_rank(readers.tag)).merged())
+        rows = Ranges.chain(found)
+        rows = rows.take(by_rank(rows.tag)).merged()
+        return rows.inside(self._rows(layer.columns).filled()).merged() if layer.has_gaps else rows
+
+    def _rows(self, keys: Ranges) -> Ranges:
+        """Where they lie among this rank's."""
+        return Ranges(*count_below(self.keys, keys.first, keys.stop), keys.tag)  # type: ignore[call-arg]
 
     def _by_stage(self, parts: list[Ranges], direction: int) -> tuple[list[Ranges], Array]:
         """Deals ranges to the stages by their tags' distance. Also counts rows at each distance."""
-        runs = Ranges(*map(np.concatenate, zip(*parts, strict=True)))
+        runs = Ranges.chain(parts)
         parts.clear()
         distance = direction * (np.arange(self.world) - self.rank) % self.world
         counts = np.zeros((1, self.world), np.int64)

@@ -41,7 +41,7 @@ def is_collective(link: Link, route: Route, world: int) -> bool:
     """Whether all ranks make one call for it. That is less work for the host than many sends."""
     if link.kind == "direct":
         return world <= MOST_FOR_ALL_TO_ALL
-    return link.kind == "gather" or (link.kind == "team" and route.team == world)
+    return link.kind == "gather" or (link.kind in ("team", "key team") and route.team == world)
 
 
 class _Ledger(NamedTuple):
@@ -67,7 +67,7 @@ def _ledger(plan: Schedule, batch: int) -> _Ledger:
 class Simulator:
     def __init__(self, survey: Survey, route: Route, cluster: Cluster) -> None:
         self.survey, self.route, self.cluster, spec = survey, route, cluster, survey.spec
-        tasks = (Pass(backward, accumulate=spec.accumulate) for backward in (False, True))
+        tasks = (Pass(backward).under(spec) for backward in (False, True))
         self.passes = [schedule(route, spec.shape, task) for task in tasks]
         self._ledgers = [_ledger(plan, spec.shape.batch) for plan in self.passes]
         count = functools.partial(survey.count, stages=route.stages)
@@ -110,7 +110,8 @@ class Simulator:
                     timeline.append(Span("transfer", start, wire))
                 else:
                     start, compute, host = compute, compute + seconds[place], host + _HOST_LAUNCH
-                    if type(op) is Attend:
+                    if type(op) is Attend:  # The backward adds up its further layers' results.
+                        host += _HOST_LAUNCH * (1 + backward) * (len(self.survey.spec.layers) - 1)
                         timeline.append(Span(("forward", "backward")[backward], start, compute))
         return Cost(max(float(compute.max()), host), host, timeline)
 

@@ -1,86 +1,45 @@
 """Masks as spans: for each row of an attention matrix, the one range of columns that it sees.
 
-A query sees a range of global indices, and every rank keeps its tokens in global order. So among
-any rank's keys a query sees one range of rows, whatever the layout, the documents and the window.
-The kernels know no other kind of mask.
+In one layer of a mask a query sees a range of global indices, and every rank keeps its tokens in
+global order. So among any rank's keys it sees one range of rows, whatever the layout. The kernels
+know no other kind of mask.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .boundaries import Array
-from .limits import MAX_TOKENS
-from .runs import Ranges
+from .layers import Layer
 
 # A backward computes this share of a rank's own block first, to hide the first keys' way, and the
 # rest last, to hide that of the last gradients, which have twice the bytes.
 EARLY_SHARE = 1 / 3
 
 
-class Window(NamedTuple):
-    """How many tokens a query sees before and after itself, inside its document."""
-
-    left: int
-    right: int
-
-    @classmethod
-    def of(cls, causal: bool, window: Sequence[int] = (-1, -1)) -> "Window":
-        left, right = [MAX_TOKENS if side < 0 else min(int(side), MAX_TOKENS) for side in window]
-        return cls(left, 0 if causal else right)
-
-    def first(self, token: Array, start: Array) -> Array:
-        """The first key that a token sees, in a document that begins at `start`."""
-        return start if self.left == MAX_TOKENS else np.maximum(start, token - self.left)
-
-    def stop(self, token: Array, end: Array) -> Array:
-        """One past the last, in a document that stops at `end`."""
-        ahead = self.right and np.minimum(end - token - 1, self.right)  # Never overflows int32.
-        return token + (ahead + 1)
-
-    @property
-    def mirrored(self) -> "Window":
-        """By which tokens a token is seen."""
-        return Window(self.right, self.left)
-
-    def seen_by(self, queries: Ranges, boundaries: Array) -> Ranges:
-        """The keys that each non-empty range of queries sees. Each sees itself, so has no gap."""
-        start = boundaries[np.searchsorted(boundaries, queries.first, "right") - 1]
-        end = boundaries[np.searchsorted(boundaries, queries.stop)]
-        first, stop = self.first(queries.first, start), self.stop(queries.stop - 1, end)
-        return Ranges(first, stop, queries.tag)
-
-    def pairs(self, queries: Any, length: Any) -> Any:
-        """How many keys, in all, the first `queries` of a document see. Takes ints or arrays."""
-        behind = _ramp(queries, self.left)
-        ahead = self.right and _ramp(length, self.right) - _ramp(length - queries, self.right)
-        return behind + queries + ahead
-
-
-def _ramp(count: Any, cap: int) -> Any:
-    """The sum of `min(i, cap)` over `range(count)`."""
-    over = (count - cap) * (count > cap)
-    return (count * (count - 1) - over * (over - 1)) // 2
-
-
 class Queries(NamedTuple):
-    """Tokens in global order, each with the global range [first, stop) that it sees."""
+    """Tokens in global order, each with the global range [first, stop) that it sees in a layer."""
 
     token: Array
     document: Array
+    place: Array  # The key that it lines up with, from which ALiBi counts.
     first: Array
     stop: Array
 
     @classmethod
-    def of(cls, token: Array, boundaries: Array, window: Window) -> "Queries":
-        token, boundaries = token.astype(np.int32, copy=False), boundaries.astype(np.int32)
-        counts = np.diff(np.searchsorted(token, boundaries))
+    def of(
+        cls, token: Array, queries: Array, keys: Array, layers: Sequence[Layer]
+    ) -> list["Queries"]:
+        """For each layer. `queries` and `keys` are the documents' boundaries."""
+        place = token = token.astype(np.int32, copy=False)
+        counts = np.diff(np.searchsorted(token, queries.astype(np.int32)))
         document = np.arange(len(counts), dtype=np.int32).repeat(counts)
-        first = window.first(token, boundaries[:-1].repeat(counts))
-        return cls(token, document, first, window.stop(token, boundaries[1:].repeat(counts)))
+        if keys is not queries:
+            place = token + (keys - queries)[1:].astype(np.int32).repeat(counts)
+        return [cls(token, document, place, *layer.spans(token)) for layer in layers]
 
     def among(self, others: Array) -> "Spans":
         """What these tokens see of `others`, which are ascending global indices."""
@@ -175,18 +134,39 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One kernel launch: a rank's queries against the keys that it holds at that moment."""
+    """One kernel launch: a rank's queries against the keys that it holds, in one layer."""
 
     queries: Queries
     keys: Array  # Global indices, as ALiBi and dropout need them.
     spans: Spans
 
-    @classmethod
-    def of(cls, queries: Queries, keys: Array) -> "Block":
-        return cls(queries, keys.astype(np.int32, copy=False), queries.among(keys))
+    @cached_property
+    def narrowed(self) -> tuple[int, "Block"]:
+        """The first key that any row sees, and the block from there to the last such key."""
+        first, stop = self.spans.first, self.spans.stop
+        rows = np.flatnonzero(first < stop)
+        low, high = int(first[rows[0]]), int(stop[rows[-1]])
+        spans = Spans(first.clip(low, high) - low, stop.clip(low, high) - low, high - low)
+        return low, Block(self.queries, self.keys[low:high], spans)
 
-    def split(self) -> tuple["Block", "Block"]:
-        """The early block, which has only the leading keys, and the late one."""
-        early, late = self.spans.split(EARLY_SHARE)
-        keys = self.keys[: early.columns]
-        return Block(self.queries, keys, early), Block(self.queries, self.keys, late)
+
+def blocks_of(layers: Sequence[Queries], keys: Array) -> list[Block]:
+    """One for each layer in which the queries see any of these keys, and never none."""
+    keys = keys.astype(np.int32, copy=False)
+    return _busy([Block(queries, keys, queries.among(keys)) for queries in layers])
+
+
+def split(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
+    """The early blocks, which have only the leading keys, and the late ones."""
+    early, late, keys = [], [], blocks[0].keys
+    parts = [block.spans.split(EARLY_SHARE) for block in blocks]
+    columns = max(spans.columns for spans, _ in parts)
+    for block, (before, after) in zip(blocks, parts, strict=True):
+        widened = Spans(before.first, before.stop, columns)
+        early.append(Block(block.queries, keys[:columns], widened))
+        late.append(Block(block.queries, keys, after))
+    return _busy(early), _busy(late)
+
+
+def _busy(blocks: list[Block]) -> list[Block]:
+    return [block for block in blocks if block.spans.pairs] or blocks[:1]

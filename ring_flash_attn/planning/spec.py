@@ -1,11 +1,13 @@
 """What a call asks for, and what it runs on. Nothing here is a tensor."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from .layers import Layer
 from .layout import Layout
-from .spans import Window
+from .mask import Mask, Window, layers_for
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
 
@@ -40,11 +42,30 @@ class Spec(NamedTuple):
     """All that decides what the ranks send and compute. It is the same on every rank."""
 
     layout: Layout
-    window: Window
+    mask: Mask | Window
     shape: Shape
     strategy: str = "auto"
     gathered_heads: int = 0  # The K/V heads that "allgather" takes at a time, if the caller says.
-    accumulate: bool = False  # Kernels add to their own results, which must then be wide.
+    accumulate: bool = False  # MoBA's kernels add to the results of the dense ones.
+    kv_layout: Layout | None = None  # If the keys are not the queries' tokens.
+
+    @property
+    def key_layout(self) -> Layout:
+        return self.kv_layout or self.layout
+
+    @property
+    def layers(self) -> list[Layer]:
+        return _layers(self.mask, self.layout, self.key_layout)
+
+    @property
+    def by_document(self) -> bool:
+        """Whether the layout's documents and a window say all."""
+        return isinstance(self.mask, Window) and self.kv_layout is None
+
+
+@lru_cache(4)  # A new pack's are asked for several times.
+def _layers(mask: Mask | Window, layout: Layout, key_layout: Layout) -> list[Layer]:
+    return layers_for(mask, layout._boundaries, key_layout._boundaries)
 
 
 class Route(NamedTuple):

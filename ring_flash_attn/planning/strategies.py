@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from .fields import DKV, KV, LOCAL, OWN, Fields, Index, Link, Rows, Tensors
+from .fields import DKV, KV, LOCAL, LOCAL_KEYS, OWN, OWN_KEYS, Fields, Index, Link, Rows, Tensors
 from .schedule import Attend, Delta, Exchange, Message, Move, Op, Schedule, Sum, Term
-from .spec import Route, Shape
+from .spec import Route, Shape, Spec
 
 Sums = dict[str, tuple[Term, ...]]  # By tensor: results that are not added up yet.
 
@@ -22,15 +22,20 @@ class Pass(NamedTuple):
     backward: bool = False
     key_grads: bool = True  # Without them no gradients travel, and dk and dv hold anything.
     dlse: bool = False
-    accumulate: bool = False  # As in `Spec`.
+    accumulate: bool = False  # Kernels add to their own results, which must then be wide.
+    cross: bool = False  # The keys are not the queries' tokens.
+
+    def under(self, spec: Spec) -> "Pass":
+        accumulate = spec.accumulate or len(spec.layers) > 1
+        return self._replace(accumulate=accumulate, cross=spec.kv_layout is not None)
 
 
 class _Stage(NamedTuple):
     work: Sequence[Op] = ()
     pack: Sequence[Sum] = ()
-    fetch: Message | None = None
+    fetch: Sequence[Message] = ()
     unpack: Sequence[Sum] = ()
-    back: Message | None = None
+    back: Sequence[Message] = ()
     collect: Sequence[Sum] = ()
 
 
@@ -38,8 +43,7 @@ def _pipeline(stages: Sequence[_Stage]) -> list[Op]:
     ops: list[Op] = []
     padded = [_Stage(), _Stage(), *stages, _Stage(), _Stage()]
     for before, now, after in zip(padded, padded[1:], padded[2:], strict=False):
-        messages = [x for x in (after.fetch, before.back) if x]
-        ops += Move(after.pack), Move(now.unpack), Exchange(messages)
+        ops += Move(after.pack), Move(now.unpack), Exchange([*after.fetch, *before.back])
         ops += *now.work, Move(before.collect)
     return ops
 
@@ -78,10 +82,10 @@ class _Builder(Tensors):
     def visit(self, x: Fields, heads: range, wide: bool) -> tuple[list[Op], Sums]:
         """Own keys, and then the stages of other ranks'."""
         if not self.route.stages:
-            own = self.attend(x, heads, OWN, wide)
+            own = self.attend(x, heads, OWN_KEYS, wide)
             return [own], _terms(own.fields, self.outputs + self.dkv)
         # The backward does part of its own block last, to hide the last gradients' way home.
-        own = self.attend(x, heads, Rows("early") if self.task.backward else OWN)
+        own = self.attend(x, heads, Rows("early") if self.task.backward else OWN_KEYS)
         late = [self.attend(x, heads, Rows("late"))] if self.task.backward else []
         strategy = self.direct if self.route.strategy == "direct" else self.ring
         stages, sums = strategy(x, heads, _terms(own.fields, self.dkv))
@@ -98,12 +102,12 @@ class _Builder(Tensors):
             link, onward = Link("ring", step), Link("sums", step)
             keys = self.wire(KV, Rows("received", link), x)
             attend = self.attend(x | keys, heads, Rows("ordered", link))
-            stage = _Stage([attend], pack, _message(held, keys, link))
+            stage = _Stage([attend], pack, [_message(held, keys, link)])
             if self.dkv:
                 leaving = so_far or self.wire(DKV, Rows("sent", onward), attend.fields)
                 add = Move(_finish(leaving, _plus(_terms(attend.fields, DKV), _terms(so_far))))
                 so_far = self.wire(DKV, Rows("received", onward), leaving)
-                stage = stage._replace(work=[attend, add], back=_message(leaving, so_far, onward))
+                stage = stage._replace(work=[attend, add], back=[_message(leaving, so_far, onward)])
             stages.append(stage)
             held, pack = keys, []
         return stages, _plus(sums, _terms(so_far))
@@ -113,9 +117,11 @@ class _Builder(Tensors):
         stages = []
         for step in range(self.route.stages):
             link = Link("direct", step)
-            stage, keys = self.fetch(KV, x, link, Rows("ordered", link), heads, Index("pick", link))
-            attend = self.attend(x | keys, heads, Rows("ordered", link))
-            stage, home = self.send_back(stage, [attend], _terms(attend.fields, self.dkv), link)
+            rows, pick = Rows("ordered", link), Index("pick", link)
+            stage, keys = self.fetch(_Stage(), KV, x, link, rows, heads, pick)
+            attend = self.attend(x | keys, heads, rows)
+            stage = stage._replace(work=[attend])
+            stage, home = self.send_back(stage, _terms(attend.fields, self.dkv), link)
             sums = _plus(sums, _terms(home, self.dkv, Index("collect", link)))
             if step + 1 < self.route.stages:  # The last is added as the result is rounded.
                 local = self.dense(self.dkv, OWN, heads, self.accum)
@@ -128,64 +134,82 @@ class _Builder(Tensors):
         link, stages = Link("gather"), []
         for heads in self.slices(self.shape.heads):
             caller, seen = self.sliced(self.caller, heads), Rows("ordered", link)
-            stage, keys = self.fetch(KV, caller, link, seen, heads)
+            stage, keys = self.fetch(_Stage(), KV, caller, link, seen, heads)
             x = self.inputs(caller) | keys
             x |= self.totals(self.outputs, heads, whole=len(heads) == self.shape.heads)
             # Kernels take these two only contiguous.
             copies = self.dense(("lse", "delta") * self.task.backward, LOCAL, heads)
             stage = stage._replace(unpack=[*stage.unpack, *_copy(copies, caller), *_zero_dq(x)])
             attend = self.attend(x | copies, heads, seen)
-            work: list[Op] = [attend, Move(_finish(caller, _terms(x, self.outputs)))]
-            stage, home = self.send_back(stage, work, _terms(attend.fields, self.dkv), link)
+            stage = stage._replace(work=[attend, Move(_finish(caller, _terms(x, self.outputs)))])
+            stage, home = self.send_back(stage, _terms(attend.fields, self.dkv), link)
             stages.append(stage._replace(collect=_copy(caller, home)))
         return [*self.delta({}), *_pipeline(stages)]
 
     def ulysses(self) -> list[Op]:
         """A team trades its tokens for heads, a slice at a time, and a ring joins the teams."""
-        link, team, stages = Link("team"), self.route.team, []
+        team, stages = self.route.team, []
         x: Fields = {}
         pending: Sums = {}
         for heads in self.slices(self.shape.heads // team):
             # The slices of one group share a K/V head. It comes with the first of them, and its
             # gradients leave with the last.
             opens, closes = heads.start % self.group == 0, heads.stop % self.group == 0
-            caller = self.sliced(self.caller, heads, team)
-            stage, arrived = self.fetch(self.per_query + KV * opens, caller, link, OWN, heads)
-            x = x | arrived | self.totals(self.outputs, heads, whole=False)
-            stage = stage._replace(unpack=[*stage.unpack, *_zero_dq(x)])
-            work, sums = self.visit(x, heads, wide=not (opens and closes))
+            caller, stage = self.sliced(self.caller, heads, team), _Stage()
+            for link, names in self.team_links(self.per_query + KV * opens).items():
+                stage, arrived = self.fetch(stage, names, caller, link, OWN, heads)
+                x = x | arrived
+            x = x | self.totals(self.outputs, heads, whole=False)
+            work, sums = self.visit(x, heads, wide=self.task.accumulate or not (opens and closes))
+            stage = stage._replace(work=work, unpack=[*stage.unpack, *_zero_dq(x)])
             sums = _plus(pending, sums)
             pending = {} if closes else {name: sums.pop(name) for name in self.dkv}
-            stage, home = self.send_back(stage, work, sums, link, caller)
-            stages.append(stage._replace(collect=_copy(caller, home)))
+            for link, names in self.team_links(list(sums)).items():
+                stage, home = self.send_back(stage, {n: sums[n] for n in names}, link, caller)
+                stage = stage._replace(collect=[*stage.collect, *_copy(caller, home)])
+            stages.append(stage)
         return [*self.delta({}), *_pipeline(stages)]
 
+    def team_links(self, names: Sequence[str]) -> dict[Link, list[str]]:
+        """Tensors that have the same rows travel as one message."""
+        links: dict[Link, list[str]] = {}
+        for name in names:
+            apart = self.task.cross and name in KV + DKV
+            links.setdefault(Link("key team" if apart else "team"), []).append(name)
+        return links
+
     def fetch(
-        self, names: Sequence[str], x: Fields, link: Link, rows: Rows, heads: range,
+        self, stage: _Stage, names: Sequence[str], x: Fields, link: Link, rows: Rows, heads: range,
         pick: Index | None = None,
     ) -> tuple[_Stage, Fields]:  # fmt: skip
-        """A stage that brings these tensors over `link`, and puts their `rows` in order."""
+        """Has the stage bring these tensors over `link`, and put their `rows` in order."""
         outgoing = self.outgoing(names, link, x)
         arrived = self.wire(names, Rows("received", link), x)
         ordered = self.dense(names, rows, heads, aligned=True)
-        pack, unpack = _copy(outgoing, x, pick), _copy(ordered, arrived, Index("order", link))
-        return _Stage((), pack, _message(outgoing, arrived, link), unpack), ordered
+        return stage._replace(
+            pack=[*stage.pack, *_copy(outgoing, x, pick)],
+            fetch=[*stage.fetch, _message(outgoing, arrived, link)],
+            unpack=[*stage.unpack, *_copy(ordered, arrived, Index("order", link))],
+        ), ordered
 
     def send_back(
-        self, stage: _Stage, work: list[Op], sums: Sums, link: Link, like: Fields | None = None
+        self, stage: _Stage, sums: Sums, link: Link, like: Fields | None = None
     ) -> tuple[_Stage, Fields]:
-        """After `work`, returns the sums to their rows' owners, in the types of `like`."""
+        """After the stage's work, returns sums to their rows' owners, in the types of `like`."""
         if not sums:
-            return stage._replace(work=work), {}
+            return stage, {}
         like = like or {name: terms[0].source for name, terms in sums.items()}
         leaving = self.wire(list(sums), Rows("received", link), like)
         home = self.outgoing(list(sums), link, like)
-        work = [*work, Move(_finish(leaving, sums, Index("unorder", link)))]
-        return stage._replace(work=work, back=_message(leaving, home, link, back=True)), home
+        return stage._replace(
+            work=[*stage.work, Move(_finish(leaving, sums, Index("unorder", link)))],
+            back=[*stage.back, _message(leaving, home, link, back=True)],
+        ), home
 
     def outgoing(self, names: Sequence[str], link: Link, like: Fields) -> Fields:
-        if link.kind == "team":
-            return self.wire(names, LOCAL, like, self.route.team)
+        if link.kind in ("team", "key team"):
+            rows = LOCAL if link.kind == "team" else LOCAL_KEYS
+            return self.wire(names, rows, like, self.route.team)
         return self.wire(names, Rows("sent", link), like)
 
     def slices(self, heads: int) -> list[range]:

@@ -7,9 +7,10 @@ import numpy as np
 
 from .boundaries import Array
 from .fields import Link, Rows
-from .layout import Layout
+from .layers import seen_by
+from .mask import Window
 from .runs import Ranges, ranges, starts
-from .spans import EARLY_SHARE, Queries, Window
+from .spans import EARLY_SHARE
 from .spec import Spec
 
 TILE = 128  # Kernels compute whole tiles of this many queries and keys.
@@ -17,10 +18,11 @@ _SAMPLE_RANKS, _SAMPLE_RUNS = 8, 2**13  # What an estimate looks at: teams, and 
 
 
 @lru_cache(2)  # The choice of a route asks, and then the plan.
-def hops(layout: Layout, window: Window, team: int) -> Array:
-    if team == layout.world_size:
+def hops(spec: Spec, team: int) -> Array:
+    if team == spec.layout.world_size:
         return np.zeros(1, np.int64)
-    return layout._cut.hops(layout._boundaries, window, team)
+    causal = isinstance(spec.mask, Window) and spec.by_document and not spec.mask.right
+    return spec.layout._cut.hops(spec.key_layout._cut, spec.layers, team, laps_alike=causal)
 
 
 class Flows(NamedTuple):
@@ -38,23 +40,25 @@ class Traffic:
 
     def __init__(self, spec: Spec, team: int, ranks: Array) -> None:
         self.spec, self.team, self.ranks = spec, team, ranks
-        self.cut, self.world = spec.layout._cut, spec.layout.world_size
-        self.tokens = self.cut.counts.reshape(-1, team).sum(1)  # Of each team.
+        self.cut, self.key_cut = spec.layout._cut, spec.key_layout._cut
+        self.world = spec.layout.world_size
+        self.tokens = self.key_cut.counts.reshape(-1, team).sum(1)  # The keys of each team.
         self._counts: dict[tuple[Rows, int], Array] = {}
 
     @cached_property
     def hops(self) -> Array:
-        return hops(self.spec.layout, self.spec.window, self.team)
+        return hops(self.spec, self.team)
 
     def flows(self, link: Link, stages: int) -> tuple[Flows, Flows]:
         """What each rank sends, and what it receives."""
-        rank, world, counts = self.ranks[:, None], self.world, self.cut.counts
+        rank, world = self.ranks[:, None], self.world
+        counts = (self.cut if link.kind == "team" else self.key_cut).counts
         if link.kind == "direct":  # Every stage has near and far owners.
             some = slice(link.step + 1, None, stages)
             distance = np.arange(world)[some]
             to, source = (rank + distance) % world, (rank - distance) % world
             return Flows(to, self.sent[:, some]), Flows(source, self.received[:, some])
-        if link.kind == "team":
+        if link.kind in ("team", "key team"):
             peers = rank - rank % self.team + np.arange(self.team)
             return Flows(peers, counts[rank].repeat(self.team, 1)), Flows(peers, counts[peers])
         if link.kind == "gather":
@@ -79,8 +83,9 @@ class Traffic:
 
     def _count(self, which: str, link: Link | None, stages: int) -> Array:
         if link is None:
-            local = which == "local"
-            return self.cut.counts[self.ranks] if local else self.tokens[self.ranks // self.team]
+            counts = (self.cut if which in ("local", "own") else self.key_cut).counts
+            team = 1 if which in ("local", "local keys") else self.team
+            return counts.reshape(-1, team).sum(1)[self.ranks // team]
         rows = self.flows(link, stages)[which != "sent"].rows
         # An all-gather sends everyone the same rows.
         return rows[:, 0] if (which, link.kind) == ("sent", "gather") else rows.sum(1)
@@ -93,10 +98,10 @@ class Survey(Traffic):
     """
 
     def __init__(self, spec: Spec, team: int = 1, exact: bool = False) -> None:
-        cut, world = spec.layout._cut, spec.layout.world_size
-        teams = world // team
+        world, teams = spec.layout.world_size, spec.layout.world_size // team
+        runs = sum(int(x._cut.runs.sum()) for x in (spec.layout, spec.key_layout))
         # Where a rank has many runs, the ranks are much alike.
-        few = min(_SAMPLE_RANKS, max(2, _SAMPLE_RUNS * teams // (1 + 2 * int(cut.runs.sum()))))
+        few = min(_SAMPLE_RANKS, max(2, _SAMPLE_RUNS * teams // (1 + runs)))
         few = teams if exact else min(few, teams)
         looked = np.arange(few) * (teams - 1) // max(few - 1, 1)
         super().__init__(spec, team, np.arange(world) if exact else looked * team)
@@ -121,32 +126,33 @@ class Survey(Traffic):
         """Visible ones. A share of the heads counts as that share of a pair."""
         teams = self.ranks - self.ranks % self.team
         tokens = (self.cut.indices(first, self.team) for first in np.unique(teams))
-        queries = (Queries.of(x, self.spec.layout._boundaries, self.spec.window) for x in tokens)
-        pairs = np.array([(x.stop - x.first).sum() for x in queries]) / self.team
-        return pairs[np.unique(teams, return_inverse=True)[1]]
+        spans = ((layer.spans(x.astype(np.int32)) for layer in self.spec.layers) for x in tokens)
+        pairs = np.array([sum((stop - first).sum() for first, stop in x) for x in spans])
+        return pairs[np.unique(teams, return_inverse=True)[1]] / self.team
 
     def work(self, keys: Rows, stages: int) -> Array:
         if keys.link is None:
-            shares = {"own": 1, "early": EARLY_SHARE, "late": 1 - EARLY_SHARE}
+            shares = {"own keys": 1, "early": EARLY_SHARE, "late": 1 - EARLY_SHARE}
             return self.area[:, 0] * shares[keys.which]
         if keys.link.kind == "ring":
             return self.area[:, keys.link.step]
         return self.area[:, keys.link.step + 1 :: stages].sum(1) if stages else self.area.sum(1)
 
     def _look(self, looked: Array, exact: bool) -> tuple[Array, Array, Array]:
-        boundaries, window, teams = self.spec.layout._boundaries, self.spec.window, len(self.tokens)
+        layers, teams = self.spec.layers, len(self.tokens)
         held = self.cut.held(looked * self.team, self.team)
-        tiles = window.seen_by(_tiles(held, self.tokens[looked]), boundaries)
+        rows = _tiles(held, self.cut.counts.reshape(teams, -1).sum(1)[looked])
+        tiles = Ranges.chain([layer.hull(rows) for layer in layers])
         if teams == 1:
             return self.tokens[None], np.array([[TILE * tiles.length.sum()]]), self.tokens
-        seen = window.seen_by(held, boundaries).merged()
-        first, stop = np.full(len(looked), boundaries[-1]), np.zeros(len(looked), np.int64)
+        seen = seen_by(layers, held)
+        first, stop = np.full(len(looked), self.tokens.sum()), np.zeros(len(looked), np.int64)
         np.minimum.at(first, seen.tag, seen.first)
         np.maximum.at(stop, seen.tag, seen.stop)
 
         # An estimate takes some of what a team sees, and scales up what it finds there.
         most = np.inf if exact else len(looked) * (_SAMPLE_RUNS + 8 * self.world)
-        runs, laps, line = self.cut.sample(seen, most)
+        runs, laps, line = self.key_cut.sample(seen, most)
         cell = line * teams + (looked[line] - runs.tag // self.team) % teams
         found = []
         for measure in (lambda x: x.length, lambda x: TILE * _overlap(x, tiles)):
@@ -175,7 +181,7 @@ def _overlap(keys: Ranges, tiles: Ranges) -> Array:
     points = np.stack([keys.first, keys.stop]) + (keys.tag << 31)
     total = 0
     for sign, edges in ((1, tiles.first), (-1, tiles.stop)):
-        edges = edges + (tiles.tag << 31)
+        edges = np.sort(edges + (tiles.tag << 31))
         below = np.searchsorted(edges, points)
         total += sign * (points * below - np.append(0, edges.cumsum())[below])
     return np.diff(total, axis=0)[0]

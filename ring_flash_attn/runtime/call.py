@@ -17,6 +17,7 @@ from ..comm.transport import group_name
 from ..kernels.backends import NAMES as BACKENDS
 from ..planning.layout import Layout
 from ..planning.limits import MAX_TOKENS, WINDOW_REMEDY, is_integer, is_window
+from ..planning.mask import MASK_REMEDY, Mask
 from ..planning.spec import STRATEGIES
 
 _REAL, _FLAGS = (int, float, np.number), (int, np.bool_)
@@ -30,8 +31,9 @@ class Call(NamedTuple):
     sinks: Tensor | None
     alibi_slopes: Tensor | None
     seed_tensor: Tensor | None
-    boundaries: Tensor | Layout | None  # A layout enters the op as its `_code`.
-    key_boundaries: Tensor | None
+    boundaries: Tensor | Layout | None  # A layout or mask enters the op as its `_code`.
+    key_boundaries: Tensor | Layout | None
+    mask: Tensor | Mask | None
     numbers: Sequence[int]
     window: Sequence[int]
     sharding: str  # "layout", or the prefix of a drop-in function. See `shards.read`.
@@ -57,7 +59,7 @@ class Sharding(NamedTuple):
 
     name: str
     boundaries: Tensor | Layout | None = None
-    key_boundaries: Tensor | None = None
+    key_boundaries: Tensor | Layout | None = None
     numbers: Sequence[int] = ()
 
 
@@ -87,10 +89,16 @@ class Arguments:
     def optional(self, name: str, value: Any) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
 
-    def layout(self, value: Any) -> Layout | None:
+    def layout(self, value: Any, name: str = "layout") -> Layout | None:
         if isinstance(value, Layout):
             return value
-        self.complain("layout", value, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
+        self.complain(name, value, "pass a Layout, such as Layout.zigzag(tokens, ranks)")
+        return None
+
+    def mask(self, value: Any) -> Mask | None:
+        if value is None or isinstance(value, Mask):
+            return value
+        self.complain("mask", value, MASK_REMEDY)
         return None
 
     def flag(self, name: str, value: Any) -> bool:
@@ -148,7 +156,7 @@ class Arguments:
         self, q: Any, k: Any, v: Any, sharding: Sharding, *, group: Any, causal: Any, window: Any,
         scale: Any, dropout_p: Any, alibi_slopes: Any, deterministic: Any, softcap: Any = 0.0,
         sinks: Any = None, seed: Any = None, strategy: Any = "auto", backend: Any = "auto",
-        check: Any = True, keep_16_bits: bool = False,
+        check: Any = True, mask: Any = None, keep_16_bits: bool = False,
     ) -> Call:  # fmt: skip
         q, k, v = self.tensor("q", q), self.tensor("k", k), self.tensor("v", v)
         if not (keep_16_bits and q.dtype == k.dtype == v.dtype and q.element_size() == 2):
@@ -164,12 +172,16 @@ class Arguments:
         strategy = self.choice("strategy", strategy, STRATEGIES)
         backend = self.choice("backend", backend, BACKENDS)
         needs_grad = [grad and x is not None and x.requires_grad for x in (q, k, v, sinks)]
-        name, boundaries, key_boundaries, numbers = sharding
+        (name, boundaries, key_boundaries, numbers), mask = sharding, self.mask(mask)
         return Call(
-            q, k, v, sinks, slopes, seed_tensor, boundaries, key_boundaries, list(numbers), window,
-            name, causal, scale, softcap, dropout_p, deterministic, strategy, backend,
+            q, k, v, sinks, slopes, seed_tensor, boundaries, key_boundaries, mask, list(numbers),
+            window, name, causal, scale, softcap, dropout_p, deterministic, strategy, backend,
             group_name(group), seed, check, needs_grad, self.error,
         )  # fmt: skip
+
+
+def is_dtensor(x: object) -> bool:
+    return type(x) is not Tensor and isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
 def unusable(x: object) -> str | None:
@@ -179,7 +191,7 @@ def unusable(x: object) -> str | None:
         return f"is {found}; pass a dense tensor"
     if x.is_nested or x.layout != torch.strided:
         return "is nested or sparse; pass a dense tensor"
-    if type(x) is not Tensor and hasattr(x, "device_mesh"):
+    if is_dtensor(x):
         return "is a DTensor; pass its to_local()"
     if x.is_meta:  # An op would be skipped, and return uninitialised memory.
         return "is on the meta device; pass a tensor that has values"

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..planning.boundaries import to_host
 from ..planning.layout import Layout
+from ..planning.mask import Mask
 from ..planning.spec import accum_dtype, out_dtype
 from . import run
 from .call import Call
@@ -18,6 +19,7 @@ _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     Tensor | Layout | None: "Tensor?",
+    Tensor | Mask | None: "Tensor?",
     int | None: "SymInt?",
     Sequence[int]: "SymInt[]",
     Sequence[bool]: "bool[]",
@@ -58,9 +60,10 @@ def attend_backward(
 
 
 def _for_the_op(call: Call) -> Call:
-    """As a tensor, a new layout is new data and not a new graph."""
-    is_layout = isinstance(call.boundaries, Layout)
-    return call._replace(boundaries=call.boundaries._code) if is_layout else call  # type: ignore[union-attr]
+    """As a tensor, a new layout or mask is new data and not a new graph."""
+    given = call.boundaries, call.key_boundaries, call.mask
+    queries, keys, mask = (x._code if isinstance(x, (Layout, Mask)) else x for x in given)
+    return call._replace(boundaries=queries, key_boundaries=keys, mask=mask)
 
 
 def _keeping_the_plan(call: Call) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,7 +4,6 @@ import weakref
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..comm.transport import Transport
@@ -19,6 +18,7 @@ from ..planning.share import Share
 from ..planning.spec import accum_dtype
 from ..planning.strategies import Pass, schedule
 from .call import Call
+from .padding import Hidden
 from .program import Binder, Instruction, peak
 from .validate import validate
 
@@ -54,11 +54,17 @@ class Plan:
         self.spec, self.rows = self.request.spec, self.request.shard.rows
         self.fields = {name: str(value) for name, value in self.request.fields.items()}
         self.padding, self.accum = call.q.shape[-3] - self.rows, accum_dtype(call.q.dtype)
+        self.key_padding = 0 if self.spec.kv_layout else self.padding
         self.tables = own = Tables(call.q.device)
         if not call.numbers:  # Those of llama3 and MoBA have a say in the tables.
             key = self.spec, self.request.rates, transport.name, call.q.device
             self.tables = _tables.setdefault(key, own)
-        self.weight = self.spec.layout.num_tokens * (self.tables is own)
+        tokens = max(self.spec.layout.num_tokens, self.spec.key_layout.num_tokens)
+        self.size = tokens * len(self.spec.layers)  # What its tables grow with.
+        self.weight = self.size * (self.tables is own)
+        # Where a window runs over documents, every token sees itself.
+        plain = self.spec.by_document or self.request.shard.queries
+        self._hidden = None if plain else Hidden(self.spec, transport.rank, self.tables)
         self._programs: dict[object, _Bound] = {}
 
     @property
@@ -87,6 +93,8 @@ class Plan:
     def prepare(self, task: Pass, given: Memory, call: Call, **more: object) -> Ready:
         """One pass on the tensors that its Schedule is `given`."""
         self.tables.use()
+        if self._hidden:
+            given = self._hidden.zeroed(given, sinks=call.sinks is not None)
         key = task, *[(x.stride(), x.data_ptr() % ALIGNMENT) for x in given.values()]
         if (found := self._programs.get(key)) is None:
             found = self._programs[key] = self._bind(task, given)
@@ -100,14 +108,10 @@ class Plan:
             memory["slopes"] = self._slopes(call.alibi_slopes)
         return Ready(program, memory, sizes)
 
-    def padded(self, x: Tensor, dim: int = -3, fill: float = 0.0) -> Tensor:
-        """With rows for the caller's padding."""
-        return F.pad(x, (0, 0) * (-1 - dim) + (0, self.padding), value=fill) if self.padding else x
-
     def _bind(self, task: Pass, given: Memory) -> _Bound:
         """Compiles the kernels. This is the one place where "auto" steps down a back end."""
         share, scoring, spec = self.share, self.request.scoring, self.spec
-        steps = schedule(share.route, spec.shape, task._replace(accumulate=spec.accumulate))
+        steps = schedule(share.route, spec.shape, task.under(spec))
         examples = {name: _readable(name, x) for name, x in given.items()}
 
         unreadable = [name for name in given if examples[name] is not given[name]]

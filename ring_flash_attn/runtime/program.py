@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..comm.transport import Transfer, Transport
+from ..kernels import layered
 from ..kernels.interface import Kernels, Operands, Scoring, Sum, Term
 from ..kernels.launch import Launch, Memory, Ref, reader
 from ..planning import schedule as ops
@@ -178,7 +179,7 @@ class Binder:
 
     def attend(self, op: ops.Attend) -> Launch | None:
         share, shape, scoring = self.share, self.shape, self.scoring
-        x, block = self.operands(op.fields, op.keys), share.block(op.keys)
+        x, blocks = self.operands(op.fields, op.keys), share.blocks(op.keys)
         accum = accum_dtype(shape.dtype)
         first, queries = share.member * shape.heads // share.team + op.heads.start, x.q.shape[1]
         slopes = (shape.batch, shape.heads, queries), (shape.heads * queries, queries, 1)
@@ -189,8 +190,8 @@ class Binder:
             first_head=first,
         )
         if x.dout:
-            return self.kernels.backward(x, block, scoring)
-        return self.kernels.forward(x, block, scoring, op.carry)
+            return layered.backward(self.kernels, x, blocks, scoring)
+        return layered.forward(self.kernels, x, blocks, scoring, op.carry)
 
     def sum(self, x: ops.Sum) -> Sum:
         def term(source: Field, index: Any) -> Term:

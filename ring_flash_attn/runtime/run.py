@@ -15,6 +15,7 @@ from ..planning.cache import Cache
 from ..planning.layout import digest_of
 from ..planning.strategies import Pass
 from .call import OPTIONS, Call
+from .padding import padded
 from .plan import Plan, Ready
 from .program import execute
 from .validate import check_like
@@ -70,7 +71,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor | None, Plan]:
         execute(program, memory, plan.transport)
         out, lse = memory["out"], memory["lse"]
         if plan.padding:
-            out, lse = plan.padded(out), plan.padded(lse, -1, -torch.inf)
+            out, lse = padded(out, plan.padding), padded(lse, plan.padding, -1, -torch.inf)
         if plan.transport.peers and call.check:  # Only tensors reach a compiled backward.
             lse.untyped_storage()._call = last_call(plan.transport)  # type: ignore[attr-defined]
         return out, lse, seed, plan
@@ -105,7 +106,8 @@ def backward(
 
     def finish(plan: Plan, ready: Ready) -> Any:
         execute(ready.program, memory := ready.memory, plan.transport)
-        dq, dk, dv = (plan.padded(memory[name]) for name in ("dq", "dk", "dv"))
+        dq = padded(memory["dq"], plan.padding)
+        dk, dv = padded(memory["dk"], plan.key_padding), padded(memory["dv"], plan.key_padding)
         if call.sinks is None:
             return dq, dk, dv, None
         lse = memory["lse"]  # A sink is a key whose value is 0.
@@ -162,8 +164,9 @@ def find_plan(call: Call, transport: Transport, kind: Any = Plan) -> Any:
     if key != last:
         if (plan := _plans.get(key)) is None:
             plan = _plans[key] = kind(call, transport)
-        layout, _last = plan.spec.layout, (key, plan)
-        siblings = _recent.get(layout, lambda: Cache(_PLANS_A_LAYOUT), layout.num_tokens)
+        spec, _last = plan.spec, (key, plan)
+        pack = spec.layout, spec.kv_layout, digest_of(call.mask)
+        siblings = _recent.get(pack, lambda: Cache(_PLANS_A_LAYOUT), plan.size)
         siblings.get(plan, lambda: plan, plan.weight)
     return plan
 
@@ -172,9 +175,9 @@ def _signature(call: Call, transport: str) -> tuple[object, ...]:
     """All that `validate` reads."""
     tensors = [x if x is None else (x.shape, x.dtype, x.device) for x in call[:5]]
     given: Any = call.boundaries, call.key_boundaries
-    pack = digest_of(given[0]) if call.sharding == "layout" else tuple(map(_contents, given))
+    pack = map(digest_of if call.sharding == "layout" else _contents, given)
     settings = transport, torch._C._get_deterministic_algorithms(), call[OPTIONS]
-    return *settings, pack, *tensors, *call.window, *call.numbers
+    return *settings, *pack, digest_of(call.mask), *tensors, *call.window, *call.numbers
 
 
 def _contents(x: Tensor | None) -> object:

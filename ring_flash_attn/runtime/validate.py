@@ -12,7 +12,7 @@ from ..kernels import backends
 from ..kernels.interface import Scoring
 from ..planning.cluster import RATES_VARIABLE, Rates
 from ..planning.limits import MAX_HEAD_DIM
-from ..planning.spans import Window
+from ..planning.mask import Mask, Window, check_alone, decode
 from ..planning.spec import Shape, Spec, out_dtype
 from . import shards
 from .call import Call
@@ -40,12 +40,16 @@ def validate(call: Call, transport: Transport) -> Request:
             "pass [tokens, heads, head_dim] or [batch, tokens, heads, head_dim]"
         )
     check_types(q=q, k=k, v=v)
-    for name, x in (("k", k), ("v", v)):
-        if x.dim() != q.dim() or x.shape[:-2] != q.shape[:-2]:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}, but q {tuple(q.shape)}; pass the same batch "
-                "and tokens, with the heads second to last"
-            )
+    if k.dim() != q.dim() or k.shape[:-3] != q.shape[:-3]:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)}, but q {tuple(q.shape)}; "
+            "pass the same batch, with the heads second to last"
+        )
+    if v.shape[:-2] != k.shape[:-2]:
+        raise ValueError(
+            f"v has shape {tuple(v.shape)}, but k {tuple(k.shape)}; pass the same batch "
+            "and tokens, with the heads second to last"
+        )
     check_heads(q, k, v)
     transport.check_device(q.device, "q", point_to_point=True)
     shard, shape = shards.read(call, transport), shape_of(q, v, call.dropout_p)
@@ -59,7 +63,7 @@ def validate(call: Call, transport: Transport) -> Request:
     scoring = Scoring(scale, call.softcap, call.dropout_p, *given)  # type: ignore[arg-type]
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
     names = backends.candidates(call.backend, q.device, shape, scoring, deterministic)
-    rates, window = Rates.stated(), Window.of(call.causal, call.window)
+    rates, mask = Rates.stated(), _mask(call, shard)
     fields: Fields = {
         **shard.fields,
         "batch size": q.shape[0] if q.dim() == 4 else None,
@@ -71,6 +75,7 @@ def validate(call: Call, transport: Transport) -> Request:
         "device": q.device.type,
         "causal": call.causal,
         "window": tuple(call.window),
+        "mask": mask if isinstance(mask, Mask) else None,
         "scale": scale,
         "softcap": call.softcap,
         "alibi_slopes": scoring.slopes or "none",
@@ -82,7 +87,9 @@ def validate(call: Call, transport: Transport) -> Request:
         RATES_VARIABLE: rates,
     }
     strategy = "allgather" if shard.gathered_heads else call.strategy
-    spec = Spec(shard.layout, window, shape, strategy, shard.gathered_heads)
+    spec = Spec(
+        shard.layout, mask, shape, strategy, shard.gathered_heads, kv_layout=shard.kv_layout
+    )
     return Request(spec, shard, scoring, deterministic, names, rates, fields)
 
 
@@ -134,6 +141,20 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, names: Sequence[str] = "qkv") -
             raise ValueError(
                 f"{name} has head size {x.shape[-1]}; pass from 1 to the limit of {MAX_HEAD_DIM}"
             )
+
+
+def _mask(call: Call, shard: shards.Shard) -> Mask | Window:
+    if call.mask is None:
+        return Window.of(call.causal, call.window)
+    mask = call.mask if isinstance(call.mask, Mask) else decode(call.mask.numpy())
+    check_alone(mask, call.causal, call.window)
+    queries, keys = shard.layout.num_tokens, (shard.kv_layout or shard.layout).num_tokens
+    if mask.shape != (queries, keys):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but the call has {queries} queries and {keys} keys over "
+            "all ranks; make it in global indices, and pass kv_layout if keys are other tokens"
+        )
+    return mask
 
 
 def _check_slopes(slopes: Tensor, shape: Shape, documents: int, device: torch.device) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ring_flash_attn import Layout, attention, gather
+from ring_flash_attn import Layout, Mask, attention, gather
 from ring_flash_attn.kernels import torch as plain
 from tests.support.cases import STRATEGIES, Case, assert_accurate, check, join, run_rank
 from tests.support.pool import Pool
@@ -73,7 +73,16 @@ BAD_INPUT = {
     r"q has shape \(4, 8\)": {"q": torch.ones(4, 8)},
     "q is torch.int64": qkv(4, 2, 8, dtype=torch.int64),
     "k is torch.float16, but q is torch.float32": {"k": torch.ones(4, 2, 8).half()},
-    r"k has shape \(5, 2, 8\)": {"k": torch.ones(5, 2, 8)},
+    r"v has shape \(4, 2, 8\), but k \(5, 2, 8\)": {"k": torch.ones(5, 2, 8)},
+    "k has 5 tokens.*or pass kv_layout": dict.fromkeys("kv", torch.ones(5, 2, 8)),
+    "k has 4 tokens.*the kv_layout gives rank . 5": {"kv_layout": Layout.zigzag(15, 3)},
+    "kv_layout has 2 documents, but layout 1": {"kv_layout": Layout.zigzag([0, 6, 12], 3)},
+    "kv_layout has world_size 2": {"kv_layout": Layout.zigzag(8, 2)},
+    "kv_layout is 12; pass a Layout": {"kv_layout": 12},
+    "mask is a torch.bool tensor .* pass a Mask": {"mask": Mask.causal(12).dense()},
+    r"mask has shape \(4, 4\), but the call has 12 queries": {"mask": Mask.causal(4)},
+    "causal is True, but there is a mask": {"mask": Mask.full(12), "causal": True},
+    r"window is \(2, 0\), but there is a mask": {"mask": Mask.full(12), "window": (2, 0)},
     "v has 1 heads, but k has 2": {"v": torch.ones(4, 1, 8)},
     "q has 3 heads and k has 2": {"q": torch.ones(4, 3, 8)},
     "q has 0 heads": qkv(4, 0, 8),
@@ -124,6 +133,8 @@ DISAGREEMENTS = [
     ("requires_grad", {"k": torch.ones(4, 2, 8, requires_grad=True)}),
     ("causal", {"causal": True}),
     ("window", {"window": (3, 0)}),
+    ("mask", {"mask": Mask.causal(12)}),
+    ("kv_layout", {"kv_layout": Layout.striped(12, 3)}),
     ("scale", {"scale": 1.0}),
     ("softcap", {"softcap": 5.0}),
     ("sinks", {"sinks": torch.ones(4)}),

@@ -54,8 +54,17 @@ def held(family, case, rank):
     return torch.cat([x.view(len(chunks) * world, -1)[chunks].flatten() for x in documents])
 
 
+def side(case, name):
+    """The case whose tokens are this tensor's."""
+    return case.but(lengths=case.kv_lengths) if case.kv_lengths and name[-1] in "kv" else case
+
+
 def extra_arguments(family, case, rank, heads_k_stride=1):
     boundaries = torch.tensor(case.boundaries, dtype=torch.int32, device=case.device)
+    if family == LLAMA3 and case.kv_lengths:  # A document on each rank, whose keys lie anywhere.
+        keys = side(case, "k").boundaries[rank : rank + 2]
+        edges = case.lengths[rank], case.kv_lengths[rank]
+        return [*(torch.tensor([0, n]) for n in edges), *edges, heads_k_stride, slice(*keys)]
     if family == LLAMA3:
         *prepared, keys = prepare(boundaries, case.causal, rank, case.world)
         return [*prepared, heads_k_stride, keys]
@@ -65,8 +74,8 @@ def extra_arguments(family, case, rank, heads_k_stride=1):
 def inputs(group, family, case):
     """q, k, v, dout, the family's own arguments, and the options in their order."""
     rank, x = dist.get_rank(group), case.tensors()
-    index = held(family, case, rank).to(case.device)
-    q, k, v, dout = (x[name].index_select(-3, index) for name in ("q", "k", "v", "dout"))
+    rows = {name: held(family, side(case, name), rank) for name in ("q", "k", "v", "dout")}
+    q, k, v, dout = (x[name].index_select(-3, at.to(case.device)) for name, at in rows.items())
     options = [case.dropout_p, case.scale, case.causal, case.window, x["alibi_slopes"], False]
     torch.manual_seed(rank)
     return q, k, v, dout, extra_arguments(family, case, rank), options
@@ -114,10 +123,11 @@ def through(group, family, case, way="func"):
 
 
 def verify(family, case, parts):
-    order = torch.cat([held(family, case, rank) for rank in range(case.world)]).argsort()
-    dims = {name: -1 if name == "lse" else -3 for name in parts[0]}
-    joined = {name: torch.cat([part[name] for part in parts], dim) for name, dim in dims.items()}
-    assert_accurate(case, {name: x.index_select(dims[name], order) for name, x in joined.items()})
+    def joined(name, dim):
+        rows = torch.cat([held(family, side(case, name), rank) for rank in range(case.world)])
+        return torch.cat([part[name] for part in parts], dim).index_select(dim, rows.argsort())
+
+    assert_accurate(case, {name: joined(name, -1 if name == "lse" else -3) for name in parts[0]})
 
 
 def check(pool, function, family, case, *args):
@@ -139,6 +149,15 @@ def test_every_function_matches_the_reference(gloo, family, way):
 def test_window_alibi_and_dropout_act_on_global_positions(gloo, family, causal):
     options = {"window": (17, 5), "alibi": "all", "dropout_p": 0.3, "scale": 0.4}
     check(gloo, through, family, make_case(family, 4, causal=causal, **options))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("family", [RING, ZIGZAG, STRIPE, LLAMA3])
+def test_keys_may_have_another_length(gloo, family, causal):
+    lengths = [((24,), (36,)), ((24,), (6,))] if family != LLAMA3 else [((8, 8, 8), (3, 20, 7))]
+    for queries, keys in lengths:
+        case = make_case(family, 3, lengths=queries, kv_lengths=keys, causal=causal, alibi="all")
+        check(gloo, through, family, case, "kvpacked_func")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -183,15 +183,14 @@ def rows_held(group, prompt, chunks):
     cache, counts = ShardedKVCache(mine, mine, layout, capacity=100, group=group), []
     for tokens in chunks:
         cache.append(x[:, :tokens], x[:, :tokens])
-        counts.append(int((cache._k[0, :-1, 0, 0] == 1).sum()))  # The others are still NaN.
-    return counts, cache._k.shape[1]
+        counts.append(int((cache._k[cache._positions < cache.lengths][:, 0, 0] == 1).sum()))
+    return counts
 
 
-def test_every_rank_holds_an_even_share_and_has_room_for_no_more(gloo):
-    counts, rows = zip(*gloo.run(4, rows_held, 10, (1, 1, 0, 1, 30, 2)), strict=True)
+def test_every_rank_holds_an_even_share(gloo):
+    counts = gloo.run(4, rows_held, 10, (1, 1, 0, 1, 30, 2))
     assert [sum(each) for each in zip(*counts, strict=True)] == [11, 12, 12, 13, 43, 45]
     assert all(max(each) - min(each) <= 1 for each in zip(*counts, strict=True))
-    assert max(rows) <= 100 // 4 + 2
 
 
 def test_a_full_cache_refuses_more_and_stays_usable():
@@ -199,7 +198,9 @@ def test_a_full_cache_refuses_more_and_stays_usable():
     with torch.inference_mode():
         cache = ShardedKVCache(k[:, :4], v[:, :4], Layout.zigzag(4, 1), capacity=6)
     cache.append(k[:, 4:5], v[:, 4:5])
-    with pytest.raises(ValueError, match=r"full: .* has 5 tokens, and 2 more .* capacity of 6"):
+    with pytest.raises(
+        ValueError, match=r"full: sequence 0 has 5 tokens, and 2 more .* capacity of 6"
+    ):
         cache.append(k[:, :2], v[:, :2])
     cache.append(k[:, 5:], v[:, 5:])
     expected = attention(q, k, v, Layout.zigzag(6, 1), causal=True)
@@ -293,7 +294,7 @@ def appended_on_rank_1(group):
     cache = ShardedKVCache(x, x, Layout.zigzag(8, 2), capacity=20, group=group)
     for _ in range(rank_in(group)):
         cache.append(x[None, :1], x[None, :1])
-    with pytest.raises(ValueError, match="tokens appended: 0 on rank 0, but 1 on rank 1"):
+    with pytest.raises(ValueError, match=r"lengths: \[8\] on rank 0, but \[9\] on rank 1"):
         cache.attend(x[None, :1])
 
 

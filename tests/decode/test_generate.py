@@ -15,22 +15,29 @@ from tests.support.pool import Pool
 from tests.training.test_batch import documents_of
 
 example = pytest.importorskip("examples.generate")
-PROMPTS = documents_of(23, 1, 9)
+LATER = documents_of(50, 20, 10)
+PROMPTS = [x[:n] for x, n in zip(LATER, (23, 1, 9), strict=True)]
 
 
-def generated(group, model, prompts, count):
-    """Each prompt's tokens and their logits: with no group, by transformers' own `generate`."""
-    logits = []
+def generated(group, model, turns, count):
+    """Each turn's tokens and their logits: with no group, by transformers' own `generate`.
+
+    A turn has the whole text so far of each conversation.
+    """
+    logits, rows = [], len(turns) * len(turns[0])
     model.lm_head.register_forward_hook(lambda _, __, x: logits.append(x[:, -1].cpu()))
     if group is not None:
-        tokens = torch.stack(list(example.generate(model, prompts, count, group)), 1)
-        return tokens.tolist(), torch.stack(logits, 1)
+        conversations = example.Conversations(model, max(map(len, turns[-1])) + count, group)
+        replies = [list(conversations.reply([x.tolist() for x in turn], count)) for turn in turns]
+        logits = torch.stack(logits).unflatten(0, (-1, count)).transpose(1, 2)
+        return torch.tensor(replies).mT.reshape(rows, count).tolist(), logits.flatten(0, 1)
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
     tokens = [
         model.eval().generate(x[None], attention_mask=torch.ones_like(x[None]), **options)
-        for x in prompts
+        for turn in turns
+        for x in turn
     ]
-    return [x[0, -count:].tolist() for x in tokens], torch.cat(logits).view(len(prompts), count, -1)
+    return [x[0, -count:].tolist() for x in tokens], torch.cat(logits).view(rows, count, -1)
 
 
 def assert_alike(results, expected):
@@ -42,7 +49,7 @@ def assert_alike(results, expected):
 
 
 def tiny(group, family, device="cpu"):
-    return generated(group, build(family).to(device), PROMPTS, 6)
+    return generated(group, build(family).to(device), [PROMPTS, LATER], 4)
 
 
 # Between them: windows, a soft cap, sinks, and values with a head size of their own.
@@ -58,7 +65,7 @@ def test_gpu_ranks_generate_as_one_process_does(nccl):
 
 def too_short(group):
     with pytest.raises(SystemExit) as caught:
-        generated(group, build(), PROMPTS[1:2], 1)
+        generated(group, build(), [PROMPTS[1:2]], 1)
     return str(caught.value)
 
 
@@ -86,7 +93,7 @@ def printed(group, arguments):
 
 def pretrained(group, prompts):
     model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
-    return generated(group, model, prompts, 32)
+    return generated(group, model, [prompts], 32)
 
 
 @pytest.mark.skipif(
@@ -97,7 +104,7 @@ def test_a_pretrained_model_generates_as_in_one_process():
     words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
     texts = [" ".join(words[:300]) + "\n\nWhat is this text about?", "Why is the sky blue?"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-    prompts = [example.encode(tokenizer, text) for text in texts]
+    prompts = [torch.tensor(example.encode(tokenizer, [text])) for text in texts]
     expected = pretrained(None, prompts)
     with contextlib.closing(Pool(4, env={"CUDA_VISIBLE_DEVICES": ""}, timeout=600)) as pool:
         error = assert_alike(pool.run(4, pretrained, prompts), expected)

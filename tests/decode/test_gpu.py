@@ -119,7 +119,7 @@ def replay_generation(group, generation):
     with pytest.raises(ValueError, match="the cache is full"):
         cache.append(k, v)
     graph.replay()
-    assert all(x.isnan().all() for x in result)
+    assert all(x[0].isnan().all() and x[1].isfinite().all() for x in result)  # The short one fits.
     return joined(results)
 
 

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens
 from ring_flash_attn.kernels.tables import Tables
 from ring_flash_attn.kernels.vendor import bands, library
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.schedule import Attend
 from ring_flash_attn.planning.share import Share
-from ring_flash_attn.planning.spans import Block, Spans, Window
+from ring_flash_attn.planning.spans import Spans
 from ring_flash_attn.planning.spec import Route, Shape, Spec
 from ring_flash_attn.planning.strategies import Pass, schedule
 from ring_flash_attn.runtime import shards
@@ -55,7 +56,7 @@ def blocks_of(layout, window, route, ranks=None):
     for share in (Share(spec, route, rank) for rank in ranks or range(layout.world_size)):
         for task in (Pass(), Pass(backward=True)):
             ops = (step.op for step in schedule(route, spec.shape, task).steps)
-            blocks = (share.block(op.keys) for op in ops if type(op) is Attend)
+            blocks = (share.blocks(op.keys)[0] for op in ops if type(op) is Attend)
             yield from (block for block in blocks if block.spans.pairs)
 
 
@@ -114,10 +115,12 @@ def test_a_llama3_block_is_one_launch(window):
         queries, keys, _, _, ends = llama3_flash_attn_prepare_cu_seqlens(
             boundaries, causal, rank, 4
         )
-        call = SimpleNamespace(q=range(24), causal=causal, window=window, key_boundaries=keys)
+        call = SimpleNamespace(
+            q=range(24), k=range(24), causal=causal, window=window, key_boundaries=keys
+        )
         call.numbers, place = (1, ends.start, ends.stop), SimpleNamespace(rank=rank, size=4)
         stated = shards._from_ranges(queries.numpy(), call, place).queries
-        spans = Block.of(stated, np.arange(stated.first[0], stated.stop[-1])).spans
+        spans = stated.among(np.arange(stated.first[0], stated.stop[-1]))
         assert len(bands.launches(spans, 1)) == 1
         assert_every_pair_once(spans)
 

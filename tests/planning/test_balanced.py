@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from common import workloads
 from ring_flash_attn import Layout
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.share import Share
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import Route, Shape, Spec
 from tests.support.cases import STRATEGIES, Case, check
 

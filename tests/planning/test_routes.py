@@ -11,9 +11,9 @@ from ring_flash_attn import Layout
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import RATES_VARIABLE, Cluster, Rates
 from ring_flash_attn.planning.cuts import Cut
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.routes import choose
 from ring_flash_attn.planning.simulate import Simulator
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import STRATEGIES, Route, Shape, Spec
 from ring_flash_attn.planning.traffic import Survey
 

@@ -9,15 +9,14 @@ from ring_flash_attn import Layout
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
 from ring_flash_attn.planning.fields import Index, Link, Rows
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.schedule import Attend, Exchange, Wait, reads, writes
 from ring_flash_attn.planning.share import Share
-from ring_flash_attn.planning.spans import Window
-from ring_flash_attn.planning.spec import Route, Shape, Spec
+from ring_flash_attn.planning.spec import Route, Spec
 from ring_flash_attn.planning.strategies import Pass, schedule
 from ring_flash_attn.planning.traffic import Survey, hops
-from tests.support.problems import dense, problems
+from tests.support.problems import SHAPE, dense, problems
 
-SHAPE = Shape(heads=12, kv_heads=6, head_dim=8, v_head_dim=8)
 STRATEGIES = "ring", "direct", "allgather", "ulysses"
 ROUTES = [
     *(Route("ring", steps) for steps in (1, 2, 5)),
@@ -26,11 +25,12 @@ ROUTES = [
     *(Route("ulysses", steps, heads, 3) for steps in (0, 2) for heads in (1, 2, 4)),
 ]
 PASSES = [Pass(), Pass(True), Pass(True, key_grads=False), Pass(True, dlse=True, accumulate=True)]
+PASSES += [Pass(cross=True), Pass(True, cross=True)]
 
 
-def shares(layout, window, strategy, stages=0):
+def shares(spec, strategy, stages=0):
     """Every rank's. Teams have two or three ranks, where the world allows."""
-    spec, world = Spec(layout, window, SHAPE, strategy), layout.world_size
+    spec, world = spec._replace(strategy=strategy), spec.layout.world_size
     team = next((n for n in (2, 3) if world % n == 0), 1)
     route = routes.choose(spec, Cluster([rank // team for rank in range(world)]))
     if route.strategy == "direct" and stages:
@@ -39,7 +39,8 @@ def shares(layout, window, strategy, stages=0):
 
 
 def kernels(share, task=PASSES[0]):
-    return [op for op, _, _ in schedule(share.route, SHAPE, task).steps if type(op) is Attend]
+    steps = schedule(share.route, SHAPE, task.under(share.spec)).steps
+    return [op for op, _, _ in steps if type(op) is Attend]
 
 
 def by_peer(share, link, direction):
@@ -53,20 +54,20 @@ def by_peer(share, link, direction):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @given(problems(), st.integers(1, 8))
 def test_every_visible_pair_is_covered_once_for_each_head(strategy, task, problem, stages):
-    layout, window, mask = problem
+    spec, mask = problem
     covered = np.zeros(mask.shape, int)
-    for share in shares(layout, window, strategy, stages):
+    for share in shares(spec, strategy, stages):
         for op in kernels(share, task):
-            block = share.block(op.keys)
-            covered[np.ix_(block.queries.token, block.keys)] += len(op.heads) * dense(block.spans)
+            for x in share.blocks(op.keys):
+                covered[np.ix_(x.queries.token, x.keys)] += len(op.heads) * dense(x.spans)
     assert np.array_equal(covered, SHAPE.heads * mask)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @given(problems(), st.integers(1, 8))
 def test_every_send_has_its_receive(strategy, problem, stages):
-    everyone = shares(*problem[:2], strategy, stages)
-    steps = schedule(everyone[0].route, SHAPE, Pass(True)).steps
+    everyone = shares(problem[0], strategy, stages)
+    steps = schedule(everyone[0].route, SHAPE, Pass(True).under(problem[0])).steps
     for link in {x.link for op, _, _ in steps if type(op) is Exchange for x in op.messages}:
         sent = {(x.rank, to): n for x in everyone for to, n in by_peer(x, link, 0).items()}
         assert sent == {(of, x.rank): n for x in everyone for of, n in by_peer(x, link, 1).items()}
@@ -86,35 +87,33 @@ def arrivals(everyone, link, outgoing):
 @given(problems(worlds=(2, 3, 5, 8, 9)), st.integers(1, 8))
 def test_direct_moves_just_the_keys_that_are_seen_and_their_gradients_find_home(problem, stages):
     """Plays the indices with token numbers for keys."""
-    everyone = shares(*problem[:2], "direct", stages)
+    everyone = shares(problem[0], "direct", stages)
     for link in (Link("direct", step) for step in range(everyone[0].route.stages)):
-        sent = [x.queries.token[x.index(Index("pick", link))[0]] for x in everyone]
+        sent = [x.keys[x.index(Index("pick", link))[0]] for x in everyone]
         for share, mine, arrived in zip(
             everyone, sent, arrivals(everyone, link, sent), strict=True
         ):
-            block = share.block(Rows("ordered", link))
+            block, *_ = blocks = share.blocks(Rows("ordered", link))
             assert np.array_equal(arrived[share.index(Index("order", link))[0]], block.keys)
             assert np.array_equal(block.keys[share.index(Index("unorder", link))[0]], arrived)
-            assert dense(block.spans).any(0).all()
+            assert sum(dense(x.spans) for x in blocks).any(0).all()
             table = share.index(Index("collect", link))
             assert sorted(table[table >= 0]) == list(range(len(mine)))
-            assert np.array_equal(
-                mine[table[table >= 0]], share.queries.token[(table >= 0).nonzero()[1]]
-            )
+            assert np.array_equal(mine[table[table >= 0]], share.keys[(table >= 0).nonzero()[1]])
 
 
 @pytest.mark.parametrize("strategy", ["ring", "ulysses"])
 @given(problems())
 def test_a_rings_sums_follow_their_keys_and_come_home(strategy, problem):
     """Plays the ring with each rank's number for its keys and for their sums."""
-    everyone = shares(*problem[:2], strategy)
+    everyone = shares(problem[0], strategy)
     keys, sums = {x.rank: x.rank for x in everyone}, {}
     for step in range(1, everyone[0].route.stages + 1):
         ring, onward = Link("ring", step), Link("sums", step)
         keys = {x.rank: keys[of] for x in everyone for of in by_peer(x, ring, 1)}
         for rank, owner in keys.items():
-            block = everyone[rank].block(Rows("ordered", ring))
-            assert np.array_equal(block.keys, everyone[owner].queries.token)
+            block = everyone[rank].blocks(Rows("ordered", ring))[0]
+            assert np.array_equal(block.keys, everyone[owner].keys)
             assert sums.setdefault(rank, owner) == owner and (step == 1 or len(sums) >= len(keys))
         arrived = {x.rank: sums.pop(of) for x in everyone for of in by_peer(x, onward, 1)}
         assert not sums
@@ -124,19 +123,21 @@ def test_a_rings_sums_follow_their_keys_and_come_home(strategy, problem):
 
 @given(problems(worlds=(2, 3, 4, 6, 9)))
 def test_gathered_and_traded_rows_are_the_right_tokens(problem):
-    layout, window, _ = problem
-    shards = [layout.indices(rank).numpy() for rank in range(layout.world_size)]
-    longest, link = max(map(len, shards)), Link("gather")
-    gathered = np.concatenate([np.resize([*x, *[-1] * longest], longest) for x in shards])
-    for share in shares(layout, window, "allgather"):
-        keys = share.block(Rows("ordered", link)).keys
-        assert np.array_equal(gathered[share.index(Index("order", link))[0]], keys)
+    spec, ranks = problem[0], range(problem[0].layout.world_size)
+    queries, keys = ([x.indices(n).numpy() for n in ranks] for x in (spec.layout, spec.key_layout))
+    longest, link = max(map(len, keys)), Link("gather")
+    gathered = np.concatenate([np.resize([*x, *[-1] * longest], longest) for x in keys])
+    for share in shares(spec, "allgather"):
+        seen = share.blocks(Rows("ordered", link))[0].keys
+        assert np.array_equal(gathered[share.index(Index("order", link))[0]], seen)
 
-    everyone, link = shares(layout, window, "ulysses"), Link("team")
-    sent = [np.tile(x, everyone[0].team) for x in shards]
-    for share, arrived in zip(everyone, arrivals(everyone, link, sent), strict=True):
-        assert np.array_equal(arrived[share.index(Index("order", link))[0]], share.queries.token)
-        assert np.array_equal(share.queries.token[share.index(Index("unorder", link))[0]], arrived)
+    everyone = shares(spec, "ulysses")
+    for link, shards in ((Link("team"), queries), (Link("key team"), keys)):
+        sent = [np.tile(x, everyone[0].team) for x in shards]
+        for share, arrived in zip(everyone, arrivals(everyone, link, sent), strict=True):
+            held = share.queries.token if link.kind == "team" else share.keys
+            assert np.array_equal(arrived[share.index(Index("order", link))[0]], held)
+            assert np.array_equal(held[share.index(Index("unorder", link))[0]], arrived)
 
 
 @pytest.mark.parametrize("task", PASSES, ids=str)
@@ -176,12 +177,17 @@ def test_transfers_have_a_kernel_to_hide_behind(route, task):
 def test_the_ring_stops_when_nobody_needs_more():
     layout = Layout.contiguous(80, 8)
     for reach, steps in ((0, 0), (10, 1), (11, 2), (-1, 7)):
-        assert shares(layout, Window.of(True, (reach, 0)), "ring")[3].route.stages == steps
+        assert (
+            shares(Spec(layout, Window.of(True, (reach, 0)), SHAPE), "ring")[3].route.stages
+            == steps
+        )
 
 
 @pytest.mark.parametrize(("strategy", "rows"), [("ring", 8192), ("direct", 4095)])
 def test_a_short_window_moves_only_the_neighbours_keys(strategy, rows):
-    for share in shares(Layout.contiguous(65536, 8), Window.of(True, (4095, 0)), strategy):
+    for share in shares(
+        Spec(Layout.contiguous(65536, 8), Window.of(True, (4095, 0)), SHAPE), strategy
+    ):
         visits = [by_peer(share, op.keys.link, 1) for op in kernels(share) if op.keys.link]
         assert visits == [{share.rank - 1: rows} if share.rank else {}]
 
@@ -189,16 +195,17 @@ def test_a_short_window_moves_only_the_neighbours_keys(strategy, rows):
 @settings(max_examples=200)
 @given(problems(worlds=(1, 2, 3, 5, 8, 64, 70)))
 def test_the_survey_matches_the_dense_mask(problem):
-    layout, window, mask = problem
-    world, holds = layout.world_size, np.zeros((layout.world_size, len(mask)))
-    for rank, row in enumerate(holds):
-        row[layout.indices(rank).numpy()] = 1
-    survey, rank = Survey(Spec(layout, window, SHAPE), exact=True), np.arange(world)[:, None]
-    rows, distance = (holds @ mask > 0) @ holds.T, (rank - rank.T) % world  # [reader, owner]
-    assert np.array_equal(survey.received[rank, distance], rows)
-    assert np.array_equal(survey.sent[rank.T, distance], rows)
+    (spec, mask), world = problem, problem[0].layout.world_size
+    holds, holds_keys = (np.zeros((world, tokens)) for tokens in mask.shape)
+    for rank in range(world):
+        holds[rank, spec.layout.indices(rank).numpy()] = 1
+        holds_keys[rank, spec.key_layout.indices(rank).numpy()] = 1
+    survey, rank = Survey(spec, exact=True), np.arange(world)[:, None]
+    rows, distance = (holds @ mask > 0) @ holds_keys.T, (rank - rank.T) % world  # [reader, owner]
+    assert np.array_equal(survey.received[rank, distance][distance > 0], rows[distance > 0])
+    assert np.array_equal(survey.sent[rank.T, distance][distance > 0], rows[distance > 0])
     assert np.array_equal(survey.pairs, holds @ mask.sum(1))
-    assert (hops(layout, window, 1) >= ((rows > 0) * distance).max(0)).all()
+    assert (hops(spec, 1) >= ((rows > 0) * distance).max(0)).all()
 
 
 @pytest.mark.parametrize(

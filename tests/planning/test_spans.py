@@ -6,15 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ring_flash_attn.planning.cache import Cache
-from ring_flash_attn.planning.spans import Block, Queries, count_below
+from ring_flash_attn.planning.share import Share
+from ring_flash_attn.planning.spans import count_below
+from ring_flash_attn.planning.spec import Route
 from tests.support.problems import dense, problems
 
 
 @given(problems(worlds=(1, 2, 3)), st.sampled_from([1, 4, 16]))
 def test_transposes_splits_and_tilings_hold_the_same_pairs(problem, size):
-    layout, window, _ = problem
-    queries = Queries.of(layout.indices(0).numpy(), layout._boundaries, window)
-    spans = Block.of(queries, layout.indices(layout.world_size - 1).numpy()).spans
+    spec, _ = problem
+    layers = Share(spec, Route("ring"), 0).layers
+    spans = layers[size % len(layers)].among(
+        spec.key_layout.indices(spec.layout.world_size - 1).numpy()
+    )
     assert spans.pairs == dense(spans).sum()
     assert np.array_equal(dense(spans.transposed), dense(spans).T)
     early, late = (dense(x).astype(int) for x in spans.split(0.3))

@@ -11,6 +11,7 @@ import ring_flash_attn
 from ring_flash_attn import Layout, attention, llama3_flash_attn_prepare_cu_seqlens
 from ring_flash_attn.training import shard_batch
 from tests.support.cases import Case, assert_accurate, join
+from tests.support.masks import draw_mask, made
 
 
 def compiled(function, backend="aot_eager"):
@@ -23,7 +24,8 @@ def compiled(function, backend="aot_eager"):
 def differentiate(function, case, rank, *args):
     """One rank's results of `function(q, k, v, *args)`."""
     layout, x = case.make_layout(), case.tensors()
-    *qkv, dout = (layout.shard(x[name], rank, -3) for name in ("q", "k", "v", "dout"))
+    cuts = {"q": layout, **dict.fromkeys("kv", case.make_kv_layout() or layout), "dout": layout}
+    *qkv, dout = (cut.shard(x[name], rank, -3) for name, cut in cuts.items())
     out = function(*(leaf.requires_grad_() for leaf in qkv), *args)
     results = out, *torch.autograd.grad(out, qkv, dout)
     return {n: x.detach().cpu() for n, x in zip(("out", "dq", "dk", "dv"), results, strict=True)}
@@ -38,7 +40,8 @@ def twenty_packs(**settings):
 def assert_few_compiles_and_accurate(cases, by_rank):
     assert all(1 <= compiles <= 3 for compiles, _ in by_rank), [n for n, _ in by_rank]
     for at, case in enumerate(cases):
-        assert_accurate(case, join(case.make_layout(), [results[at] for _, results in by_rank]))
+        parts = [results[at] for _, results in by_rank]
+        assert_accurate(case, join(case.make_layout(), parts, case.make_kv_layout()))
 
 
 def _layouts(group, cases, backend, as_mesh=False):
@@ -59,6 +62,23 @@ def _layouts(group, cases, backend, as_mesh=False):
 def test_twenty_packs_cost_at_most_three_compiles(gloo, as_mesh):
     cases = twenty_packs(window=(9, 0), softcap=2.0, dropout_p=0.25)
     assert_few_compiles_and_accurate(cases, gloo.run(2, _layouts, cases, "aot_eager", as_mesh))
+
+
+def _masks(group, cases):
+    def attend(q, k, v, layout, mask, kv_layout):
+        return -attention(-q, -k, -v, layout, group=group, mask=mask, kv_layout=kv_layout)
+
+    function, counter = compiled(attend)
+    given = [(x.make_layout(), made(x.mask), x.make_kv_layout()) for x in cases]
+    pairs = zip(cases, given, strict=True)
+    results = [differentiate(function, case, group.rank(), *more) for case, more in pairs]
+    return counter.frame_count, results
+
+
+def test_a_new_mask_makes_no_new_graph(gloo):
+    rng, case = random.Random(1), Case((30, 10), world=2, kv_lengths=(8, 16))
+    cases = [case.but(mask=draw_mask(rng, 40, 24)) for _ in range(12)]
+    assert_few_compiles_and_accurate(cases, gloo.run(2, _masks, cases))
 
 
 def test_inductor_takes_attention(gloo):

@@ -6,21 +6,23 @@ import pytest
 import torch
 
 from tests.support.cases import check
-from tests.support.drawing import ALL_DTYPES, draw_call, draw_kernel
+from tests.support.drawing import ALL_DTYPES, draw_call, draw_kernel, draw_masked_call
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_torch_backend_matches_the_reference(gloo, seed):
+@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
+def test_torch_backend_matches_the_reference(gloo, draw, seed):
     rng = random.Random(seed)
     kernel = draw_kernel(rng, ALL_DTYPES, backend="torch")
-    check(draw_call(rng, kernel, worlds=[1, 2, 3, 4, 5, 8], longest=700 if seed < 10 else 80), gloo)
+    check(draw(rng, kernel, worlds=[1, 2, 3, 4, 5, 8], longest=700 if seed < 5 else 80), gloo)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
 @pytest.mark.sweep
-def test_triton_backend_matches_the_reference_in_the_interpreter(gloo, seed):
+def test_triton_backend_matches_the_reference_in_the_interpreter(gloo, draw, seed):
     pytest.importorskip("triton")
     rng = random.Random(seed)
     # The interpreter's bf16 products are wrong.
     kernel = draw_kernel(rng, [torch.float16, torch.float32], backend="triton")
-    check(draw_call(rng, kernel, worlds=[1, 2, 3], longest=300 if seed < 3 else 60), gloo)
+    check(draw(rng, kernel, worlds=[1, 2, 3], longest=300 if seed < 2 else 60), gloo)

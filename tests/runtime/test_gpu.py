@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ring_flash_attn import Layout, attention, gather
+from ring_flash_attn import Layout, Mask, attention, gather
 from ring_flash_attn.kernels import backends
 from tests.support.cases import STRATEGIES, Case, assert_accurate, check, rank_in, run, run_rank
-from tests.support.drawing import draw_call, draw_kernel
+from tests.support.drawing import draw_call, draw_kernel, draw_masked_call
 
 pytestmark = pytest.mark.gpu
 REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
@@ -49,6 +49,8 @@ def calls_without_waiting(group, case):
     try:
         fresh = Layout.zigzag([0, 256, sum(case.lengths)], case.world)
         gather(attention(q, k, v, fresh, **options), fresh, group).sum().backward()
+        mask = Mask.tree([0, 256, 512, 1000, 1024], [-1, 0, 0, -1]) & Mask.causal([0, 1, 1024])
+        attention(q, k, v, fresh, mask=mask, **options).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     return q.grad.isfinite().all().item()
@@ -133,13 +135,14 @@ def draw_gpu_kernel(rng, hopper):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
-def test_drawn_cases_match_the_reference(staged, seed):
-    """A round is 4 sets of kernels with 84 calls each."""
+@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
+def test_drawn_cases_match_the_reference(staged, draw, seed):
+    """A round is 4 sets of kernels with 84 calls each, of which half run on `hopper`."""
     rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
     kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
     staged.run(4, compile_for, kernels)
     failures = []
-    for case in [draw_call(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
+    for case in [draw(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
         try:
             check(case.but(crowded=case.backend == "hopper" and case.seed % 2), staged)
         except AssertionError as failure:
@@ -147,7 +150,8 @@ def test_drawn_cases_match_the_reference(staged, seed):
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])
 
 
-def test_drawn_cases_match_the_reference_on_nccl(nccl):
+@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
+def test_drawn_cases_match_the_reference_on_nccl(nccl, draw):
     rng = random.Random(5)
     for _ in range(40):
-        check(draw_call(rng, REALISTIC, [2, 3, 4], 900), nccl)
+        check(draw(rng, REALISTIC, [2, 3, 4], 900), nccl)

@@ -11,14 +11,18 @@ from ring_flash_attn import attention
 from ring_flash_attn.cli import main
 from tests.planning.test_balanced import lognormal_pack
 from tests.support.cases import LAYOUTS, STRATEGIES, Case, modelled, steering, without_kernels
+from tests.support.drawing import masked
+from tests.support.masks import made
 from tests.support.transports import Counting
 
 
 def count_bytes(group, case, compute=True):
     """What this rank sends in the forward, and in the backward."""
     layout, x = case.make_layout(), case.tensors()
-    qkv = [layout.shard(x[name], group.rank(), -3).requires_grad_() for name in "qkv"]
-    options = {"causal": case.causal, "window": case.window, "strategy": case.strategy}
+    cuts = {"q": layout} | dict.fromkeys("kv", case.make_kv_layout() or layout)
+    qkv = [cut.shard(x[name], group.rank(), -3).requires_grad_() for name, cut in cuts.items()]
+    options = case.options(x) | {"strategy": case.strategy, "kv_layout": cuts["k"]}
+    options["mask"] = case.mask and made(case.mask)
     with steering(group, case, Counting) as where, contextlib.ExitStack() as stack:
         if not compute:
             stack.enter_context(without_kernels())
@@ -50,6 +54,7 @@ def test_the_model_predicts_every_ranks_bytes(gloo, strategy, seed):
         slices=rng.choice([0, 2, 4]),
         per_host=rng.choice([0, 2]),
     )
+    case = masked(rng, case, 60) if seed % 2 else case
     assert gloo.run(case.world, count_bytes, case) == modelled(case).sent().T.tolist()
 
 

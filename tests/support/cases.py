@@ -16,10 +16,11 @@ from ring_flash_attn.kernels.interface import Kernels
 from ring_flash_attn.kernels.launch import Card
 from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
+from ring_flash_attn.planning.mask import Window
 from ring_flash_attn.planning.simulate import Simulator
-from ring_flash_attn.planning.spans import Window
 from ring_flash_attn.planning.spec import Shape, Spec
 from ring_flash_attn.planning.traffic import Survey
+from tests.support import masks
 from tests.support.transports import Dawdling, Wrapper
 
 LAYOUTS = ("contiguous", "per_document", "zigzag", "striped", "balanced", "scattered")
@@ -67,6 +68,9 @@ class Case:
     strides: str = "contiguous"
     causal: bool = True
     window: tuple = (-1, -1)
+    mask: tuple | None = None  # A recipe, in place of those two. Hidden rows then hold NaN.
+    kv_lengths: tuple | None = None
+    kv_layout: str = "zigzag"
     scale: float | None = None
     softcap: float = 0.0
     alibi: str | None = None  # A row of slopes for "all", or for each "batch" row or "document".
@@ -99,11 +103,19 @@ class Case:
     def make_layout(self):
         return make_layout(self.layout, self.boundaries, self.world, self.seed)
 
+    def make_kv_layout(self):
+        if self.kv_lengths is None:
+            return None
+        return make_layout(
+            self.kv_layout, masks.boundaries(self.kv_lengths), self.world, self.seed // 2
+        )
+
     def tensors(self):
         """The global inputs, the same in every process."""
         generator = torch.Generator().manual_seed(self.seed)
         lead = () if self.batch is None else (self.batch,)
         tokens, v_size = sum(self.lengths), self.v_size or self.size
+        keys = sum(self.kv_lengths or self.lengths)
 
         def draw(*shape, dtype=self.dtype):
             return torch.randn(shape, generator=generator).to(dtype)
@@ -111,8 +123,8 @@ class Case:
         rows = {"all": (), "batch": lead, "document": (len(self.lengths),)}.get(self.alibi)
         drawn = {
             "q": draw(*lead, tokens, self.heads, self.size),
-            "k": draw(*lead, tokens, self.kv_heads, self.size),
-            "v": draw(*lead, tokens, self.kv_heads, v_size),
+            "k": draw(*lead, keys, self.kv_heads, self.size),
+            "v": draw(*lead, keys, self.kv_heads, v_size),
             "dout": draw(*lead, tokens, self.heads, v_size),
             "dlse": draw(*lead, self.heads, tokens) if self.dlse else None,
             "sinks": draw(self.heads) if self.sinks else None,
@@ -121,14 +133,26 @@ class Case:
         drawn |= {name: x.to(self.dtype) for name, x in self.given.items()}
         return {name: None if x is None else x.to(self.device) for name, x in drawn.items()}
 
+    def with_nan_padding(self):
+        """`tensors`, with NaN wherever the mask lets it be."""
+        x = self.tensors()
+        if self.mask:
+            seen = masks.visible(self.mask).to(self.device)
+            for name, axis in (("q", 1), ("dout", 1), ("k", 0), ("v", 0)):
+                x[name] = x[name].masked_fill(~seen.any(axis)[:, None, None], torch.nan)
+        return x
+
     def options(self, tensors):
-        names = "causal", "window", "scale", "softcap", "dropout_p", "seed"
+        names = *("causal", "window") * (not self.mask), "scale", "softcap", "dropout_p", "seed"
         shared = {name: tensors[name] for name in ("alibi_slopes", "sinks")}
         return {name: getattr(self, name) for name in names} | shared
 
     def reference(self, dtype=torch.float64):
         x = self.tensors()
-        options = reference.Options(self.boundaries, **self.options(x))
+        given, seen = self.options(x), self.mask and masks.visible(self.mask).to(self.device)
+        given["mask"] = self.mask and (lambda i, j: seen[i, j])
+        given["kv_cu_seqlens"] = self.kv_lengths and masks.boundaries(self.kv_lengths)
+        options = reference.Options(self.boundaries, **given)
         return reference.evaluate(x["q"], x["k"], x["v"], options, x["dout"], x["dlse"], dtype)
 
 
@@ -173,14 +197,15 @@ def steering(group, case, wrapper=None):
 
 def run_rank(group, case, wrapper=None):
     """One rank's out, lse and gradients, on the CPU."""
-    rank, layout, x = rank_in(group), case.make_layout(), case.tensors()
-    q, k, v, dout = (
-        restride(layout.shard(x[name], rank, -3), case.strides) for name in ("q", "k", "v", "dout")
-    )
+    rank, layout, x = rank_in(group), case.make_layout(), case.with_nan_padding()
+    kv_layout = case.make_kv_layout()
+    cuts = {"q": layout, "k": kv_layout or layout, "v": kv_layout or layout, "dout": layout}
+    q, k, v, dout = (restride(cut.shard(x[n], rank, -3), case.strides) for n, cut in cuts.items())
     leaves = {"dq": q, "dk": k, "dv": v} | ({"dsinks": x["sinks"]} if case.sinks else {})
     inputs = [dout, *(leaf.requires_grad_() for leaf in leaves.values())]
     before = [tensor.clone() for tensor in inputs]
     how = {name: getattr(case, name) for name in ("deterministic", "strategy", "backend")}
+    how |= {"mask": case.mask and masks.made(case.mask), "kv_layout": kv_layout}
     with steering(group, case, wrapper) as where:
         out, lse = attention(q, k, v, layout, return_lse=True, **where, **how, **case.options(x))
 
@@ -191,12 +216,15 @@ def run_rank(group, case, wrapper=None):
     return {name: result.detach().cpu() for name, result in results.items()}
 
 
-def join(layout, parts):
+def join(layout, parts, kv_layout=None):
     """The ranks' results in global order."""
+    cuts = dict.fromkeys(["dk", "dv"], kv_layout or layout)
     return {
         name: sum(part[name].double() for part in parts)
         if name == "dsinks"
-        else layout.unshard([part[name] for part in parts], -1 if name == "lse" else -3)
+        else cuts.get(name, layout).unshard(
+            [part[name] for part in parts], -1 if name == "lse" else -3
+        )
         for name in parts[0]
     }
 
@@ -204,7 +232,7 @@ def join(layout, parts):
 def run(case, pool=None):
     """Global results. With no pool, a one-rank case runs in this process."""
     parts = pool.run(case.world, run_rank, case) if pool else [run_rank(None, case)]
-    return join(case.make_layout(), parts)
+    return join(case.make_layout(), parts, case.make_kv_layout())
 
 
 def assert_accurate(case, results):
@@ -245,7 +273,8 @@ def modelled(case):
     """The simulator of the route that `steering` gives the case."""
     dims = case.size, case.v_size or case.size
     shape = Shape(case.heads, case.kv_heads, *dims, case.batch or 1, case.dtype, case.dtype)
-    spec = Spec(case.make_layout(), Window.of(case.causal, case.window), shape, case.strategy)
+    mask = masks.made(case.mask) if case.mask else Window.of(case.causal, case.window)
+    spec = Spec(case.make_layout(), mask, shape, case.strategy, kv_layout=case.make_kv_layout())
     route = with_choices(routes.choose(spec, Cluster(case.hosts)), shape, case)
     return Simulator(Survey(spec, route.team, exact=True), route, Cluster(case.hosts))
 

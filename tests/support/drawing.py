@@ -3,6 +3,7 @@
 import torch
 
 from tests.support.cases import LAYOUTS, STRATEGIES, STRIDES, Case
+from tests.support.masks import draw_mask
 
 
 def draw_kernel(rng, dtypes, **fixed):
@@ -44,6 +45,26 @@ def draw_call(rng, kernel, worlds, longest):
         slices=rng.choice([0, 1, 2, 4]),
         per_host=rng.choice([0, 0, 2, 4]),
     )
+
+
+def draw_masked_call(rng, kernel, worlds, longest):
+    return masked(rng, draw_call(rng, kernel, worlds, longest), longest)
+
+
+def masked(rng, case, longest):
+    """With a mask, or keys that are other tokens, or both."""
+    kind = rng.choice(["mask", "mask", "keys", "both"])
+    if kind != "mask":
+        lengths = (
+            rng.choice([0, 1, n, *(rng.randint(1, longest) for _ in range(3))])
+            for n in case.lengths
+        )
+        case = case.but(kv_lengths=tuple(lengths), kv_layout=rng.choice(LAYOUTS))
+    if kind != "keys":
+        case = case.but(
+            mask=draw_mask(rng, sum(case.lengths), sum(case.kv_lengths or case.lengths))
+        )
+    return case
 
 
 ALL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -27,7 +27,7 @@ from ring_flash_attn.kernels.interface import Operands, Scoring
 from ring_flash_attn.kernels.launch import Card, Ref
 from ring_flash_attn.kernels.tables import Tables
 from ring_flash_attn.kernels.triton import binding
-from ring_flash_attn.planning.spans import Block, Queries, Window
+from ring_flash_attn.planning.spans import Block, Queries
 
 # The KiB of shared memory that a program may use, by compute capability.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -77,7 +77,8 @@ def bind_step(
 ):
     """Compiles a forward and a backward, as the "only", the "first" or a "later" stage."""
     token, tables, single = np.arange(tokens), Tables(torch.device(device)), torch.float32
-    block = Block.of(Queries.of(token, np.array([0, tokens]), Window.of(True)), token)
+    causal = Queries(token, 0 * token, token, 0 * token, token + 1)
+    block = Block(causal, token, causal.among(token))
     given = {"slopes": ref(single, 1, 2, tokens), "sinks": ref(single, 2)}
     scoring = Scoring(0.1, **features)._replace(
         **{n: x for n, x in given.items() if features.get(n)}

@@ -11,7 +11,7 @@ import torch
 
 from ...planning.spans import Tiling
 from ..interface import Operands, Sum, Term, for_one_member
-from ..launch import Launch, Memory, Ref, card
+from ..launch import Launch, Ref, card, in_turn, with_buffer
 from .move import move
 
 # In the time that a program takes for one query: its own start and end, the sum's launch, and the
@@ -36,14 +36,8 @@ def with_owners(
         by_owner = Ref("parts", torch.float32, (owners, *total.shape), strides, size)
         sums.append(Sum(for_one_member(total), (Term(by_owner),)))
         size += -(-math.prod(by_owner.shape) // 8) * 8
-    compute, add_up = bind(x._replace(**parts)), move(tuple(sums))
-
-    def launch(memory: Memory) -> None:
-        memory = memory | {"parts": memory[x.q.buffer].new_empty(size, dtype=torch.float32)}
-        compute(memory)
-        add_up(memory)
-
-    return launch
+    launch = in_turn(bind(x._replace(**parts)), move(tuple(sums)))
+    return with_buffer(launch, "parts", size, torch.float32)
 
 
 def _count(tiles: Tiling, batch_heads: int, group: int, slots: int) -> int:

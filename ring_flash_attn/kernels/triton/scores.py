@@ -25,6 +25,7 @@ class Features(NamedTuple):
     softcap: Any = None
     slopes: Any = None
     query_index: Any = None
+    query_place: Any = None
     key_index: Any = None
     seed: Any = None
     threshold: Any = None
@@ -36,13 +37,15 @@ class Features(NamedTuple):
 def features(scoring: Scoring, block: Block, tables: Tables) -> Features:
     result = Features(scoring.scale, scoring.softcap or None)
     if scoring.slopes is not None or scoring.seed is not None:
-        queries, keys = tables.global_indices(block)
-        result = result._replace(query_index=queries, key_index=keys, first_head=scoring.first_head)
-    if scoring.slopes is not None:
-        result = result._replace(slopes=scoring.slopes, all_heads=scoring.slopes.shape[1])
+        queries, places, keys = tables.global_indices(block)
+        result = result._replace(key_index=keys, first_head=scoring.first_head)
+    if (slopes := scoring.slopes) is not None:
+        result = result._replace(slopes=slopes, query_place=places, all_heads=slopes.shape[1])
     if scoring.seed is not None:
         threshold, boost = dropout.threshold(scoring.dropout_p), 1 / (1 - scoring.dropout_p)
-        result = result._replace(seed=scoring.seed, threshold=threshold, boost=boost)
+        result = result._replace(
+            query_index=queries, seed=scoring.seed, threshold=threshold, boost=boost
+        )
     return result
 
 
@@ -66,7 +69,7 @@ def scores_of(products, f, at):
         capped = _tanh(scores / f.softcap)
         scores, slope = capped * f.softcap, 1.0 - capped * capped
     if f.slopes is not None:
-        query, key = _global_indices(f, at)
+        query, key = _global_indices(f.query_place, f, at)
         skipped = (at.batch * (f.all_heads - at.heads) + f.first_head).to(tl.int64) * at.query_count
         scores -= per_query(f.slopes + skipped, at, 0.0) * tl.abs(query - key).to(tl.float32)
     return scores, slope
@@ -99,7 +102,7 @@ def per_query(pointer, at, other):
 def dropped(x, f, at):
     """`x` under the mask of `dropout.kept`."""
     if f.seed is not None:
-        query, key = _global_indices(f, at)
+        query, key = _global_indices(f.query_index, f, at)
         bits = _mix(_hashed(f, at, _QUERY_SALT, query) ^ _hashed(f, at, _KEY_SALT, key))
         x = tl.where(bits >> _SPARE_BITS >= tl.cast(f.threshold, tl.uint32), x, 0.0)
     return x
@@ -114,8 +117,8 @@ def boosted(x, f):
 
 
 @triton.jit
-def _global_indices(f, at):
-    query = tl.load(f.query_index + at.queries, at.queries < at.query_count, 0)
+def _global_indices(queries, f, at):
+    query = tl.load(queries + at.queries, at.queries < at.query_count, 0)
     return query, tl.load(f.key_index + at.keys, at.keys < at.key_count, 0)
 
 
