@@ -80,7 +80,8 @@ def attention(
 
         split = HeadSplit(q, v, group, arguments)  # type: ignore[arg-type]
         q, k, v = split.local("q", q), split.local("k", k), split.local("v", v)
-        sinks, alibi_slopes = split.per_head(sinks), split.per_head(alibi_slopes)
+        sinks = split.per_head("sinks", sinks)
+        alibi_slopes = split.per_head("alibi_slopes", alibi_slopes)
     keys = None if kv_layout is None else arguments.layout(kv_layout, "kv_layout")
     sharding = Sharding("layout", arguments.layout(layout), keys)
     return_lse = arguments.flag("return_lse", return_lse)

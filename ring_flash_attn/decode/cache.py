@@ -112,6 +112,8 @@ class ShardedKVCache:
             check_integers("lengths", kept, 1, self._k)
             self._known = None
         else:
+            if isinstance(lengths, Tensor) and lengths.is_cuda:  # Afresh: a graph may refill it.
+                lengths = lengths.cpu()
             wanted, held = integer_array(lengths, "lengths"), self._read()
             if len(wanted) != len(held):
                 raise ValueError(
@@ -266,7 +268,7 @@ class ShardedKVCache:
         if self._captured and deal.positions.shape != positions.shape:
             raise ValueError(
                 f"layout gives rank {rank} more tokens than it has rows for, and a CUDA graph has "
-                "captured the cache, which therefore cannot grow; cut the turn with Layout.zigzag"
+                "captured the cache, which therefore cannot grow; make a new cache and graph"
             )
         return deal
 

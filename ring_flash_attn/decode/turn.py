@@ -22,7 +22,7 @@ from ..runtime.call import Call
 from ..runtime.validate import Request
 from .rows import Deal
 
-_PART_ELEMENTS = 2**26  # Of one slice's results, unless a single head has more.
+_PART_ELEMENTS = 2**26  # Of one slice's results and of its keys, unless a single head has more.
 
 
 class Turn:
@@ -45,7 +45,7 @@ class Turn:
         owner, row = np.divmod(layout._cut.gathered_rows(), max(longest, 1))
         wire = (owner * shape.batch + np.arange(shape.batch)[:, None]) * longest + row
         self._seen, self._wire = (torch.from_numpy(x).to(q.device) for x in (seen, wire.ravel()))
-        heads = _slice_size(shape, world * shape.batch * longest)
+        heads = _slice_size(shape, world * shape.batch * longest, int(deal.lengths.sum()) // world)
         self._mine = q.new_zeros((shape.batch, longest, heads, shape.head_dim))
         self._everyones = q.new_empty((world, *self._mine.shape))
         each = self._mine.flatten(0, 1)[:, None]  # As sequences of one query: a grid's widest axis.
@@ -109,9 +109,10 @@ def _visible(deal: Deal, layout: Layout, window: Window) -> tuple[Array, Mask]:
     return seen, Mask((len(first), len(seen)), shapes)
 
 
-def _slice_size(shape: Shape, queries: int) -> int:
+def _slice_size(shape: Shape, queries: int, keys: int) -> int:
     """Equal slices, each of whole groups of query heads or inside one."""
     group = shape.heads // shape.kv_heads
     most = min(shape.heads, max(1, _PART_ELEMENTS // max(1, queries * shape.v_head_dim)))
+    most = min(most, group * max(1, _PART_ELEMENTS // max(1, keys * shape.head_dim)))
     sizes = (n for n in range(most, 0, -1) if shape.heads % n == 0)
     return next(n for n in sizes if n % group == 0 or group % n == 0)

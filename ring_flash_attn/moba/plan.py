@@ -11,6 +11,7 @@ from ..kernels.interface import Kernels, Operands, Scoring
 from ..kernels.launch import Launch, Memory, in_turn, reader
 from ..kernels.sparse.interface import Task, choose
 from ..planning.chunks import Chunks
+from ..planning.limits import MAX_NARROW_HEAD_DIM
 from ..planning.mask import Window
 from ..planning.spans import Block
 from ..planning.spec import Spec
@@ -33,6 +34,11 @@ class MobaPlan(Plan):
     def __init__(self, call: Call, transport: Transport) -> None:
         super().__init__(call, transport)
         (size, top_k, _), layout, shape = Settings(*call.numbers), self.spec.layout, self.spec.shape
+        if shape.wide:
+            raise ValueError(
+                f"q and v have head sizes {shape.head_dim} and {shape.v_head_dim}; "
+                f"pass at most MoBA's limit of {MAX_NARROW_HEAD_DIM}"
+            )
         self.fields |= {"chunk_size": str(size), "top_k": str(top_k)}
         self.chunks = chunks = Chunks(layout._boundaries, size, layout._cut.indices(transport.rank))
         # The past chunks that a query reads, if it has that many.

@@ -39,7 +39,13 @@ class _Rest(NamedTuple):
 
 
 def balanced(boundaries: Array, world_size: int, mask: Mask | Window) -> Runs:
-    line = _Line(parts_of(boundaries, world_size, mask))
+    parts = parts_of(boundaries, world_size, mask)
+    if isinstance(mask, Mask) and len(boundaries) == 2:  # Work may be even, as under a window.
+        edges = np.arange(world_size + 1) * boundaries[-1] // world_size
+        work = np.diff([parts.before(0, 0, edge) for edge in edges])
+        if np.diff(edges).all() and work.max() <= work.mean() * (1 + 1 / _SLACK):
+            return Runs(np.diff(edges), np.arange(world_size), world_size)
+    line = _Line(parts)
     rest = _Rest(0, line.edges[-1], {}, line.work[-1])
     pieces = []
     for rank in range(world_size):

@@ -77,13 +77,14 @@ def seen_by(layers: Iterable[Layer], rows: Ranges) -> Ranges:
 
 
 def layers_of(shapes: Trapezoids) -> list[Layer]:
-    """Deals disjoint trapezoids, from the top down, each to the first layer that it can go on."""
+    """Deals disjoint trapezoids, from the top down, each to the furthest layer that can take it."""
     if not len(shapes.row):
         return [Layer(shapes)]
     heads = np.stack([shapes.row, *shapes.at(shapes.row)])
     tails = np.stack([shapes.row_stop, *shapes.at(shapes.row_stop - 1)])
     # Most follow the one before them, and stay with it.
     follows = (heads[0, 1:] == tails[0, :-1]) & (heads[1:, 1:] >= tails[1:, :-1]).all(0)
+    follows &= heads[1, 1:] <= tails[2, :-1]  # A leap would use up the layer.
     opens = np.flatnonzero(np.append(True, ~follows))
     sizes = np.diff(opens, append=len(shapes.row))
     order = np.lexsort(heads[1::-1, opens])
@@ -92,7 +93,8 @@ def layers_of(shapes: Trapezoids) -> list[Layer]:
     ends: list[list[int]] = []
     dealt = []
     for head, tail in zip(heads.T.tolist(), tails.T.tolist(), strict=True):
-        layer = next((n for n, end in enumerate(ends) if _goes_on(end, head)), len(ends))
+        fitting = (n for n, end in enumerate(ends) if _goes_on(end, head))
+        layer = max(fitting, key=lambda n: ends[n][:0:-1], default=len(ends))
         check_layers(layer + 1)
         ends[layer : layer + 1] = [tail]
         dealt.append(layer)

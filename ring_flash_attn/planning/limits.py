@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_NARROW_HEAD_DIM = 256  # Most kernels stop here.
 MAX_TOKENS = 2**31 - 1
 MAX_DOCUMENTS = 2**20
 MAX_RANKS = 4096

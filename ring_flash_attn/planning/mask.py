@@ -140,6 +140,8 @@ class Mask:
             if isinstance(visible, torch.Tensor):
                 given = f"{visible.dtype} of shape {tuple(visible.shape)}"
             raise ValueError(f"visible is {given}; pass a bool tensor of [queries, keys]")
+        if visible.is_meta or visible.layout != torch.strided:
+            raise ValueError("visible is sparse or on the meta device; pass one with every value")
         (queries, keys), found = visible.shape, [np.zeros((2, 0), np.int64)]
         step = max(1, _DENSE_AT_ONCE // max(keys, 1))
         for top in range(0, queries, step):

@@ -7,6 +7,7 @@ import torch
 
 from .layers import Layer
 from .layout import Layout
+from .limits import MAX_NARROW_HEAD_DIM
 from .mask import Mask, Window, layers_for
 
 STRATEGIES = ("auto", "ring", "direct", "allgather", "ulysses")
@@ -36,6 +37,10 @@ class Shape(NamedTuple):
     batch: int = 1
     dtype: torch.dtype = torch.bfloat16
     out_dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def wide(self) -> bool:
+        return max(self.head_dim, self.v_head_dim) > MAX_NARROW_HEAD_DIM
 
 
 class Spec(NamedTuple):

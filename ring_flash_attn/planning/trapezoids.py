@@ -123,13 +123,23 @@ def covered(shapes: Trapezoids, times: int = 1) -> Trapezoids:
 
 
 def union(shapes: Trapezoids) -> Trapezoids:
-    """By halves if they overlap so much that their pieces would pass the limit."""
+    """By halves, where they overlap so much that they would make far more pieces together."""
+    spent = 0
+
+    def of(some: Trapezoids) -> Trapezoids:
+        nonlocal spent
+        if _count_pieces(some) > max(2**16, 8 * len(some.row)):
+            halves = np.array_split(np.lexsort((some.row, some.first)), 2)
+            some = Trapezoids.chain([of(some.take(half)) for half in halves])
+        check_pieces(spent := spent + _count_pieces(some))
+        return covered(some)
+
+    return of(shapes)
+
+
+def _count_pieces(shapes: Trapezoids) -> int:
     cuts = shapes.corners()
-    slabs = np.searchsorted(cuts, shapes.row_stop) - np.searchsorted(cuts, shapes.row)
-    if slabs.sum() > max(2**16, 8 * len(slabs)):
-        halves = np.array_split(np.lexsort((shapes.row, shapes.first)), 2)
-        shapes = Trapezoids.chain([union(shapes.take(half)) for half in halves])
-    return covered(shapes)
+    return int((cuts.searchsorted(shapes.row_stop) - cuts.searchsorted(shapes.row)).sum())
 
 
 def of_spans(row: Array, first: Array, stop: Array) -> Trapezoids:

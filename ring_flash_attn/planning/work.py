@@ -24,20 +24,30 @@ class Parts(NamedTuple):
 
 def parts_of(boundaries: Array, world_size: int, mask: Mask | Window) -> Parts:
     """The documents. Under a Mask, long ones are cut wherever their rows' work jumps or turns."""
-    lengths = np.diff(boundaries)
     if isinstance(mask, Window):
+        lengths = np.diff(boundaries)
         start, length, before = boundaries[:-1][lengths > 0], lengths[lengths > 0], _window(mask)
         return Parts(start, length, before(start, length, length), length, before)
 
-    cuts = np.union1d(mask._shapes.corners(), boundaries[[0, -1]])
+    boundaries = np.union1d(boundaries, _seams(mask))
+    cuts, lengths = np.union1d(mask._shapes.corners(), boundaries[[0, -1]]), np.diff(boundaries)
     before = _profile(mask, cuts)
     work = np.diff(before(boundaries, 0, 0))
     shares = _SHORT * world_size
     long = (lengths > boundaries[-1] // shares) | (work > work.sum() // shares)
     inner = cuts[:-1][long[np.searchsorted(boundaries, cuts[:-1], "right") - 1]]
-    edges = np.union1d(boundaries, inner)
+    # Only the outer two of cuts that lie close, or each rank would hold slivers from everywhere.
+    bucket = np.diff(inner * shares // max(boundaries[-1], 1), prepend=-1, append=-1) != 0
+    edges = np.union1d(boundaries, inner[bucket[:-1] | bucket[1:]])
     length, pairs = np.diff(edges), np.diff(before(edges, 0, 0))
     return Parts(edges[:-1], length, pairs, pairs / length, lambda *place: int(before(*place)))
+
+
+def _seams(mask: Mask) -> Array:
+    """Points that no pair reaches across. What lies between them is as good as a document."""
+    row, row_stop, first, stop, _, _ = mask._shapes
+    start, end = np.sort(np.minimum(row, first)), np.sort(np.maximum(row_stop, stop))
+    return start[1:][(start[1:] >= end[:-1]) & (mask.shape[0] == mask.shape[1])]
 
 
 def _window(window: Window) -> Callable[[Any, Any, Any], Any]:

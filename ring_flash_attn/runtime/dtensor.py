@@ -51,9 +51,16 @@ class HeadSplit:
             )
         return x.to_local()
 
-    def per_head(self, x: Any) -> Any:
+    def per_head(self, name: str, x: Any) -> Any:
         """This rank's heads of sinks or slopes. A plain tensor has all heads."""
-        if not isinstance(x, Tensor) or not x.dim() or self._arguments.error:
+        if not isinstance(x, Tensor) or self._arguments.error:
+            return x
+        heads, mesh = self._q.shape[-2], getattr(x, "device_mesh", self._mesh)
+        if x.shape[-1:] != (heads,) or mesh != self._mesh:
+            self._complain(
+                f"{name} has shape {tuple(x.shape)} on {mesh}; pass a value for each of the "
+                f"{heads} heads, as a plain tensor or on q's {self._mesh}"
+            )
             return x
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self._mesh, [Replicate()] * self._mesh.ndim)

@@ -104,7 +104,7 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
         ("16384x8k --world-size 4096 --layout zigzag", "on the zigzag layout would take"),
         ("16m --batch 65536 --heads 65536", "more bytes than 64 bits can count"),
         ("64 --heads 6 --kv-heads 4", "multiple of --kv-heads"),
-        ("64 --head-size 300", "limit of 256"),
+        ("64 --head-size 600", "limit of 512"),
         ("64 --world-size 5000", "limit of 4096"),
         ("64 --window -2 0", "window is"),
         ("64 --plot plan.bmp", "name a .png"),

@@ -87,7 +87,7 @@ BAD_INPUT = {
     "q has 3 heads and k has 2": {"q": torch.ones(4, 3, 8)},
     "q has 0 heads": qkv(4, 0, 8),
     "k has head size 4, but q 8": {"k": torch.ones(4, 2, 4)},
-    "v has head size 257.*limit of 256": {"v": torch.ones(4, 2, 257)},
+    "v has head size 513.*limit of 512": {"v": torch.ones(4, 2, 513)},
     "q has 3 tokens.*gives rank . 4": qkv(3, 2, 8),
     "layout is 12; pass a Layout": {"layout": 12},
     "world_size 2, but the group has 3": {"layout": Layout.zigzag(8, 2)},

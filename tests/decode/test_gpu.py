@@ -36,11 +36,12 @@ def test_uneven_and_empty_shards_merge_over_nccl(nccl, world, sinks):
         {"lengths": (range(140),), "strides": "head_major"},
         {"lengths": ((5000, 70),), "page_size": 16},
         {"queries": 16, "heads": 10, "size": 256, "dtype": torch.float16, "softcap": 5.0},
+        {"queries": 16, "size": 512, "page_size": 16},
         {"queries": 7, "size": 20, "v_size": 72, "page_size": 3, "strides": "offset"},
         {"dtype": torch.float32, "size": 64, "sinks": True},
         {"dtype": torch.float64, "page_size": 16},
     ],
-    ids=["many splits", "no splits", "pages", "widest", "odd", "fp32", "torch"],
+    ids=["many splits", "no splits", "pages", "wide", "widest", "odd", "fp32", "torch"],
 )
 def test_the_compiled_kernels_are_accurate(changes):
     check_step(REALISTIC.but(**changes))

@@ -32,7 +32,7 @@ def compiled(step, capability=90, spans=False):
         (90, {"queries": 16, "softcap": 30.0, "sinks": True}, True),
         (90, {"queries": 16, "size": 256, "page_size": 16}, False),
         (80, {"size": 192, "v_size": 128, "dtype": torch.float16}, True),
-        (86, {"queries": 16, "size": 256}, True),
+        (86, {"queries": 16, "size": 512}, True),
         (86, {"queries": 16, "size": 64, "page_size": 5}, False),
         (89, {"size": 256, "dtype": torch.float32}, False),
         (120, {"page_size": 64}, False),

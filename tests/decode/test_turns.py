@@ -182,7 +182,7 @@ def converse_with_graphs(group, case):
     talk.truncate((8, 12), cut)
     talk.extend((51, 7))
     talk.step(2, step)
-    with pytest.raises(ValueError, match="cannot grow; cut the turn with"):
+    with pytest.raises(ValueError, match="cannot grow; make a new cache"):
         talk.extend((330, 330), "contiguous")
     talk.step(2, step)
     cut((3, 999))

@@ -39,18 +39,31 @@ def test_heads_may_be_grouped_in_any_way(target, heads, kv_heads):
 
 @pytest.mark.parametrize(
     ("size", "v_size"),
-    [(1, 1), (4, 4), (40, 40), (80, 80), (88, 88), (96, 96), (192, 128), (64, 136), (256, 256)],
+    [
+        (1, 1),
+        (4, 4),
+        (40, 40),
+        (80, 80),
+        (88, 88),
+        (96, 96),
+        (192, 128),
+        (64, 136),
+        (256, 256),
+        (512, 512),
+        (64, 264),
+    ],
 )
 def test_head_sizes_need_not_be_round(target, size, v_size):
     general = size % 8 or (size != v_size and target.case.backend == "vendor")
-    backend = target.or_auto if general else target.case.backend
+    backend = target.or_auto if general or v_size > 256 else target.case.backend
+    backend = "auto" if v_size > 256 and target.case.dtype == torch.float32 else backend
     tokens = 30 if target.case.device == "cpu" else 600
     target.check(size=size, v_size=v_size, world=2, lengths=(tokens,), backend=backend)
 
 
 def test_every_head_size_up_to_the_limit_works():
-    for size in range(1, 257):
-        case = Case(lengths=(5,), size=size, v_size=257 - size)
+    for size in range(1, 513):
+        case = Case(lengths=(5,), size=size, v_size=513 - size)
         assert_accurate(case, run_rank(None, case))
 
 

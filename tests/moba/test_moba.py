@@ -264,6 +264,7 @@ def refused(group, change):
         ({"return_chunks": "yes"}, "return_chunks is 'yes'; pass True or False"),
         ({"layout": 37}, "layout is 37; pass a Layout"),
         ({"layout": Layout.zigzag(60, 3)}, "but the layout gives rank 1 20"),
+        ({"v": torch.ones(12, 2, 264)}, "and 264; pass at most MoBA's limit of 256"),
         ({"k": None}, "k is None; pass a dense tensor"),
         ({"chunk_size": 5}, "disagree on chunk_size: 4 on ranks 0, 2, but 5 on rank 1"),
         ({"top_k": 0}, "disagree on top_k: 3 on ranks 0, 2, but 0 on rank 1"),

@@ -139,6 +139,24 @@ def test_drawn_masks_are_balanced_but_for_a_few_rows():
         assert most <= 1.03 * work.sum() / 4 + 2 * mask.shape[1], recipe
 
 
+def test_even_work_stays_together_and_so_do_groups_that_see_only_themselves():
+    tokens = 2**20
+    window, groups = Mask.window(tokens, 1023, 0), answers(900, 300, 8, groups=300)
+    rectangles = [(at, at + 256) * 2 for at in range(0, tokens, 700) if at + 256 < tokens]
+    for mask, most in [
+        (window | Mask.from_ranges((tokens, tokens), rectangles), 8),
+        (window | Mask.from_ranges((tokens, tokens), rectangles[:700]), 8 * 12),
+        (groups, 8),
+    ]:
+        assert Layout.balanced(mask.shape[0], 8, mask=mask)._cut.runs.sum() <= most
+
+
+def test_block_sparse_masks_stay_under_the_limit():
+    chosen = torch.rand(256, 256, generator=torch.Generator().manual_seed(0)).topk(8).indices
+    blocks = [(i, i + 1, j, j + 1) for i, row in enumerate(chosen.tolist()) for j in row]
+    assert len(Mask.from_ranges((2**15, 2**15), 128 * np.array(blocks))._layers) < 100
+
+
 def test_a_mask_leaves_short_documents_whole():
     edges = range(0, 64001, 500)
     rectangles = [(at + 50, at + 50 + at // 200) * 2 for at in edges[:-1]]
@@ -171,6 +189,7 @@ FALLING = [(n, n + 1, 300 - n, 301 - n) for n in range(300)]
         (lambda: Mask.from_ranges((4, 6), [(0, 1, -1, 2)]), "0 <= k_start <= k_stop <= 6"),
         (lambda: Mask.from_dense(torch.ones(2, 2)), "visible is torch.float32 of shape"),
         (lambda: Mask.from_dense([[True]]), "visible is a list; pass a bool tensor"),
+        (lambda: Mask.from_dense(COMB.to("meta")), "visible is sparse or on the meta device"),
         (lambda: CAUSAL | Mask.causal(9), r"shapes \(8, 8\) and \(9, 9\)"),
         (lambda: Mask.from_dense(COMB), "too ragged: it needs 257 or more layers, past the limit"),
         (lambda: Mask.from_ranges((301, 301), FALLING), "too ragged: it needs 257 or more layers"),

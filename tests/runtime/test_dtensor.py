@@ -100,6 +100,9 @@ def refusals(_):
     ]:
         with pytest.raises(ValueError, match=message):
             attention(q, k, k, layout, group=mesh["cp"])
+    for sinks in (torch.ones(1), distribute_tensor(torch.ones(2), mesh["dp"])):
+        with pytest.raises(ValueError, match=r"sinks has shape .* each of the 2 heads"):
+            attention(good, good, good, layout, group=mesh["cp"], sinks=sinks)
 
 
 def test_any_other_split_is_refused_on_every_rank(gloo):

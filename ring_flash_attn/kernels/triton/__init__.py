@@ -24,6 +24,8 @@ def refusal(
         return "needs an NVIDIA GPU from sm_80 on, with 99 KiB of shared memory"
     if shape.dtype == torch.float64:
         return "has no float64"
+    if shape.wide and shape.dtype == torch.float32:  # Its tiles outgrow the registers many times.
+        return f"has head sizes of {shape.head_dim} and {shape.v_head_dim} only in 16 bits"
     if shape.dtype == torch.bfloat16 and interpreted:
         return "has no bfloat16 in Triton's interpreter"
     return None

@@ -20,21 +20,30 @@ class Config(NamedTuple):
 LEAST_SHARED_MEMORY = 99 * 1024  # That of sm_86, sm_89 and sm_120.
 # By kernel and padded head size.
 _HALF = {
-    "forward": {64: Config(128, 64, 4, 3), 128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
-    "dq": {64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2)},
-    "dkdv": {64: Config(128, 32, 4, 3), 128: Config(64, 32, 4, 2), 256: Config(32, 32, 8, 2)},
-}
+    "forward": {
+        64: Config(128, 64, 4, 3), 128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2),
+        512: Config(32, 16, 8, 2),
+    },
+    "dq": {
+        64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2),
+        512: Config(16, 16, 8, 1),
+    },
+    "dkdv": {
+        64: Config(128, 32, 4, 3), 128: Config(64, 32, 4, 2), 256: Config(32, 32, 8, 2),
+        512: Config(16, 16, 8, 1),
+    },
+}  # fmt: skip
 # For cards with 160 KiB or more: sm_80, sm_90 and sm_100.
 _HALF_ROOMY = {
-    "forward": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2)},
-    "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
-    "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2)},
+    "forward": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2), 512: Config(32, 32, 8, 2)},
+    "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2), 512: Config(32, 16, 8, 2)},
+    "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2), 512: Config(16, 32, 8, 1)},
 }
 _HALF_SM_90 = {
     "forward": {256: Config(128, 64, 8, 2)},
     "dq": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2)},
-    "dk": {256: Config(128, 32, 8, 2)},
-    "dv": {256: Config(128, 64, 8, 2)},
+    "dk": {256: Config(128, 32, 8, 2), 512: Config(64, 16, 8, 2)},
+    "dv": {256: Config(128, 64, 8, 2), 512: Config(64, 32, 8, 2)},
 }
 # From 64 rows on, fp32 tiles spill before sm_90, and outgrow the tensor memory of sm_100.
 _SINGLE = {64: Config(16, 64, 4, 1), 128: Config(16, 64, 4, 1), 256: Config(16, 32, 4, 1)}
