@@ -42,7 +42,8 @@ def stepping(device: str, split: Any) -> timing.Step:
         timestep = torch.tensor([500.0])
     split(model)
     weights = list(model.parameters())
-    return lambda: torch.autograd.grad(model(latents, timestep, text).sample.sum(), weights)
+    forward = partial(model, latents, timestep, text, return_dict=False)
+    return lambda: torch.autograd.grad(forward()[0].sum(), weights)
 
 
 def theirs(kernel: str, ulysses: int, model: Any) -> None:
