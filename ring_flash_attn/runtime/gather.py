@@ -51,7 +51,7 @@ class _Gather(torch.autograd.Function):
 
         def prepare() -> tuple[tuple[Tensor, ...], Fields]:
             fields, mine = validate(), x.movedim(dim, 0)
-            tables = _tables.get((layout, x.device), lambda: Tables(x.device), layout.num_tokens)
+            tables = tables_of(layout, x.device)
             padded = int(layout._cut.counts.max())
             ctx.state = layout, transport, dim, check, tables, padded, len(mine), fields
             counts = padded, transport.size * padded, layout.num_tokens
@@ -86,6 +86,11 @@ class _Gather(torch.autograd.Function):
         transport.check_alive()
         checked = check and not capturing(grad.device)
         return agreed(transport, checked, prepare, finish), *[None] * 5
+
+
+def tables_of(layout: Layout, device: torch.device) -> Tables:
+    (tables := _tables.get((layout, device), lambda: Tables(device), layout.num_tokens)).use()
+    return tables
 
 
 def _rows(layout: Layout, tables: Tables) -> Tensor:
