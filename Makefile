@@ -8,7 +8,7 @@ WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
 # One of each minor release after 3.6, oldest first.
 LATER_TRITONS := $(addprefix triton-,3.7.1 3.8.0 3.9.0)
 
-.PHONY: demo test sweeps lint later-tritons newest-triton $(LATER_TRITONS)
+.PHONY: demo test sweeps models lint later-tritons newest-triton $(LATER_TRITONS)
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
@@ -19,6 +19,10 @@ test: $(READY)
 
 sweeps: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS:loadfile=load) -m sweep $(ARGS)
+
+# Every family of transformers, every trainer, and a pretrained model. Too long for CI.
+models: $(READY)
+	RING_FLASH_ATTN_SLOW=1 OMP_NUM_THREADS=1 $(RUN) -m pytest -s -m slow $(ARGS)
 
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
 later-tritons: $(LATER_TRITONS)

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not os.environ.get("RING_FLASH_ATTN_SLOW"):
+            item.add_marker(pytest.mark.skip(reason="slow; run `make models`"))
 
 
 def _serve(pool):

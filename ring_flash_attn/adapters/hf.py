@@ -1,48 +1,63 @@
-"""Runs a transformers model on a batch from `shard_batch`. See docs/huggingface.md.
+"""Runs a transformers model across ranks. See docs/huggingface.md.
 
-The layout and the group travel down to the layers among the call's keyword arguments, so nothing
-outlives a call, and checkpointing replays them with the rest.
+Every level of the model, from its head down to its decoder, gets a new `forward`. The first level
+that a call enters works out where the tokens lie. The decoder hands that to its layers among their
+keyword arguments, so nothing outlives a call, and checkpointing replays it with the rest.
 """
 
+import contextlib
 import copy
+import functools
+import inspect
+import threading
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from types import MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import causal_mask_function
 
-from ..api import attention
 from ..comm.transport import transport_of
 from ..kernels.backends import NAMES as BACKENDS
+from ..planning.layout import Layout
 from ..planning.spec import STRATEGIES
 from ..runtime.call import Arguments
-from ..training.batch import _Split
-from .hf_limits import check_layer_arguments, check_model
+from ..training.batch import check_layout
+from ..training.head import replaced
+from ..training.split import Split
+from . import hf_attention, hf_heads, hf_limits
+from .hf_attention import NAME, Attention
+from .hf_decoder import Request, run_decoder
+from .hf_inputs import whole_batch
 
 __all__ = ["call_with", "parallelize", "unparallelize"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_NAME = "context_parallel"  # With "flash" in it, transformers would look for flash-attn.
-_STATE = "_context_parallel"
+# Attributes of a model. Nothing is kept in a closure, so a copy of the model uses its own.
+_SETTINGS, _LEVELS = f"_{NAME}_settings", f"_{NAME}_levels"
+_OWN_ATTENTION, _OWN_FORWARDS = f"_{NAME}_own_attention", f"_{NAME}_own_forwards"
 
 
 def parallelize(
     model: Model,
     group: Any = None,
     *,
+    layout: str | Callable[[Tensor, int], Layout] = "zigzag",
     strategy: str = "auto",
     backend: str = "auto",
     deterministic: bool = False,
     check: bool = True,
 ) -> Model:
-    """Make `model`, in place, take `shard_batch(...).inputs` and attend across `group`.
+    """Make `model`, in place, split each batch across `group`.
 
-    `model` is a transformers language model, or a module that wraps one. The keyword arguments
-    go to `attention`.
+    `model` is a transformers language model with any head, or a module that wraps one. It then
+    takes a whole batch, the same on every rank, and returns on every rank what it returned
+    before; but with `labels`, a language model's `logits` is None. It also takes
+    `shard_batch(...).inputs`, and then returns this rank's part.
+
+    `layout` cuts whole batches, as in `shard_batch`. The other options go to `attention`.
 
     Raises:
         ValueError: If the model has a part that attention alone cannot shard. The first call of
@@ -54,37 +69,39 @@ def parallelize(
             f"model is a {type(model).__name__} that holds several transformers models; "
             "call parallelize on each"
         )
-    check_model(models[0])
-    transport, arguments = transport_of(group), Arguments()
-    entry = _Entry(
-        str(transport.members),
-        group=transport,
-        strategy=arguments.choice("strategy", strategy, STRATEGIES),
-        backend=arguments.choice("backend", backend, BACKENDS),
-        deterministic=arguments.flag("deterministic", deterministic),
-        check=arguments.flag("check", check),
-    )
-    if arguments.error:
-        raise ValueError(arguments.error)
+    hf_limits.check_model(models[0])
+    options = attention_options(layout, strategy, backend, deterministic, check)
+    settings = _Settings(models[0], group, layout, options)
 
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _describe_mask)
+    AttentionInterface.register(NAME, hf_attention.attend)
+    AttentionMaskInterface.register(NAME, hf_attention.describe_mask)
     unparallelize(model)
     _own_configs(models[0])
-    # Every level has the hook, since fused losses and PEFT call past the outermost one.
     for part in models:
-        hook = part.register_forward_pre_hook(entry, with_kwargs=True)
-        setattr(part, _STATE, _Undo(part.config._attn_implementation, hook))
-    models[0].set_attn_implementation(_NAME)
+        vars(part)[_OWN_ATTENTION] = part.config._attn_implementation
+    # Not hooks, which PEFT goes round. Every level has one, since fused losses call the body.
+    for part in (levels := hf_limits.levels(models[0])):
+        vars(part).update({_SETTINGS: settings, _LEVELS: levels})
+        _wrap(part)
+        hf_heads.mark_head(part)
+    models[0].set_attn_implementation(NAME)
     return model
 
 
 def unparallelize(model: Model) -> Model:
     """Give `model` its own attention back, as for `generate`. Nothing happens if it has it."""
     for part in _models(model):
-        if (undo := vars(part).pop(_STATE, None)) is not None:
-            part.config._attn_implementation = undo.implementation
-            undo.hook.remove()
+        own = vars(part)
+        own.pop(_SETTINGS, None)
+        own.pop(_LEVELS, None)
+        if _OWN_ATTENTION in own:
+            part.config._attn_implementation = own.pop(_OWN_ATTENTION)
+        # Under another library's wrapper ours must stay, and passes calls on.
+        if inner := own.get(_OWN_FORWARDS, {}).pop(getattr(part.forward, "__func__", None), None):
+            del own["forward"]
+            if inner != part.forward:
+                own["forward"] = inner
+        hf_heads.unmark_head(part)
     return model
 
 
@@ -94,18 +111,126 @@ def call_with(model: Any, attend: Callable[..., Tensor], **inputs: Any) -> Any:
     `attend` gets q, k and v as `[batch, tokens, heads, head_dim]`, and the layer's `causal`,
     `window`, `scale`, `softcap`, `sinks` and `dropout_p` by name. `inputs` needs `position_ids`.
     """
-    if not hasattr(_models(model)[0], _STATE):
+    if (settings := getattr(_models(model)[0], _SETTINGS, None)) is None:
         raise ValueError(f"model is a {type(model).__name__}; call parallelize(model) first")
     if inputs.get("position_ids") is None:
         raise ValueError("position_ids is None; pass each token's position in its whole sequence")
     if inputs.get("attention_mask") is not None:
         raise ValueError("attention_mask is given, but only attend decides what a token sees")
-    return model(**_with_attention(attend, inputs))
+    hf_limits.check_cache(inputs)
+    hf_limits.check_labels(inputs)
+    return settings.serve(Request(Attention(attend), inputs["position_ids"]), model, inputs)
 
 
-class _Undo(NamedTuple):
-    implementation: str
-    hook: Any
+def keeping_logits(model: Any) -> Any:
+    """A block in which `skip_logits` is False, even for a module that would not pass it on."""
+    settings = getattr(_models(model)[0], _SETTINGS, None)
+    return replaced(settings.running, skip_logits=False) if settings else contextlib.nullcontext()
+
+
+def attention_options(
+    layout: Any = "zigzag",
+    strategy: Any = "auto",
+    backend: Any = "auto",
+    deterministic: Any = False,
+    check: Any = True,
+) -> dict[str, Any]:
+    """Checks the options of `parallelize`, and returns those that `attention` takes."""
+    check_layout(layout)
+    arguments = Arguments()
+    options = {
+        "strategy": arguments.choice("strategy", strategy, STRATEGIES),
+        "backend": arguments.choice("backend", backend, BACKENDS),
+        "deterministic": arguments.flag("deterministic", deterministic),
+        "check": arguments.flag("check", check),
+    }
+    if arguments.error:
+        raise ValueError(arguments.error)
+    return options
+
+
+class _Settings:
+    """What all levels of a model share."""
+
+    def __init__(self, model: Any, group: Any, layout: Any, options: dict[str, Any]) -> None:
+        # The default group may not exist yet, so each call looks it up.
+        self.transport = None if group is None else transport_of(group)
+        self.members = self.transport and str(self.transport.members)
+        self.layout, self.options = layout, options
+        self.window = getattr(hf_limits.levels(model)[-1].config, "sliding_window", None)
+        self.separate_experts = hf_limits.has_separate_experts(model)
+        self.running = threading.local()  # Not an argument, as some heads pass none on.
+
+    def __deepcopy__(self, _: Any) -> "_Settings":
+        return self  # A process group cannot be copied, and a copy of the model shares it.
+
+    def serve(self, request: Request, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        """`forward(**inputs)`, during which the decoder follows `request`."""
+        if not request.whole:
+            mask = torch.ones_like(request.positions, dtype=torch.bool)
+            inputs = {"attention_mask": mask} | {k: x for k, x in inputs.items() if x is not None}
+        self.running.request = request
+        try:
+            return forward(**{**inputs, "use_cache": False})
+        finally:
+            self.running.request = None
+
+
+def _wrap(model: Any) -> None:
+    parameters = list(inspect.signature(model.forward).parameters)
+
+    @functools.wraps(type(model).forward)  # The Trainer and generate read the signature.
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = getattr(self, _OWN_FORWARDS)[forward]
+        if not hasattr(self, _SETTINGS):
+            return inner(*args, **kwargs)
+        return _forward(self, inner, {**dict(zip(parameters, args, strict=False)), **kwargs})
+
+    vars(model).setdefault(_OWN_FORWARDS, {})[forward] = model.forward
+    model.forward = MethodType(forward, model)
+
+
+def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    if (implementation := model.config._attn_implementation) != NAME:
+        raise ValueError(
+            f"{type(model).__name__} is parallelized, but its attention was then set to "
+            f"{implementation!r}, which sees only this rank's shard; parallelize it again"
+        )
+    settings, levels = getattr(model, _SETTINGS), getattr(model, _LEVELS)
+
+    def forward(**inputs: Any) -> Any:
+        if model is levels[-1] and NAME not in inputs:
+            return run_decoder(model, inner, settings.running.request, inputs)
+        return inner(**inputs)
+
+    if getattr(settings.running, "request", None) is not None:  # An outer level has been here.
+        return forward(**inputs)
+    if not torch.compiler.is_compiling():
+        hf_heads.mark_head(levels[0])  # A larger vocabulary may have replaced it.
+    if settings.separate_experts:
+        hf_limits.check_experts(model)
+    if isinstance(split := inputs.get("attention_mask"), Split):
+        _check_group(settings, split)
+        hf_limits.check_shard(model, inputs)
+        attention = hf_attention.across(split, settings.window, settings.options)
+        request = Request(attention, inputs["position_ids"], split)
+        inputs["attention_mask"] = hf_heads.router_mask(model, split, inputs)
+        return settings.serve(request, forward, inputs)
+
+    inputs.setdefault("skip_logits", getattr(settings.running, "skip_logits", None))
+    batch = whole_batch(model, inputs, settings)
+    attention = hf_attention.across(batch._split, settings.window, settings.options)
+    request = Request(attention, batch.inputs["position_ids"], batch._split, whole=True)
+    serve = functools.partial(settings.serve, request, forward)
+    return hf_heads.run(model, serve, batch, request, inputs)
+
+
+def _check_group(settings: _Settings, split: Split) -> None:
+    if not (split.members == settings.members if settings.members else split.on_every_rank):
+        raise ValueError(
+            f"the batch is split over ranks {split.members}, but the model over "
+            f"{settings.members or 'all'}; pass the same group to shard_batch and parallelize"
+        )
 
 
 def _models(model: Any) -> list[Any]:
@@ -123,130 +248,3 @@ def _own_configs(model: Any) -> None:
     for module in model.modules():
         if id(config := vars(module).get("config")) in copies:
             module.config = copies[id(config)]
-
-
-class _Entry:
-    """A forward pre-hook, which turns a batch's `attention_mask` into arguments for `attention`."""
-
-    def __init__(self, members: str, **options: Any) -> None:
-        self.members, self.options = members, options
-
-    def __deepcopy__(self, _: Any) -> "_Entry":
-        return self  # A process group cannot be copied, and a copy of the model shares it.
-
-    def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (implementation := model.config._attn_implementation) != _NAME:
-            raise ValueError(
-                f"{type(model).__name__} is parallelized, but its attention was then set to "
-                f"{implementation!r}, which sees only this rank's shard; parallelize it again"
-            )
-        if _NAME in kwargs:  # An outer model has been here.
-            return None
-        split = kwargs.get("attention_mask")
-        if not isinstance(split, _Split) or kwargs.get("position_ids") is None:
-            raise ValueError(
-                f"{type(model).__name__} is parallelized, but was not handed the attention_mask "
-                "and position_ids from shard_batch; call model(**batch.inputs) on a model that "
-                "passes its keyword arguments on, or unparallelize(model) to generate"
-            )
-        if split.members != self.members:
-            raise ValueError(
-                f"the batch is split over ranks {split.members}, but the model over "
-                f"{self.members}; pass the same group to shard_batch and parallelize"
-            )
-        return args, _with_attention(
-            partial(attention, layout=split.layout, **self.options), kwargs
-        )
-
-
-def _with_attention(attend: Callable[..., Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A model's keyword arguments, with which its layers call `attend`."""
-    if kwargs.get("labels") is not None:
-        raise ValueError(
-            "labels is given, which the model would shift within this rank's shard; "
-            "pass it to shard_batch, and call batch.loss(logits)"
-        )
-    for name in ("use_cache", "cache", "past_key_values"):
-        if kwargs.get(name) is not None and kwargs[name] is not False:
-            raise ValueError(f"{name} is given, but a shard has no cache; leave it out")
-    return {
-        **kwargs,
-        # Without a mask, transformers would wait for the GPU to seek documents in the shard.
-        "attention_mask": torch.ones_like(kwargs["position_ids"], dtype=torch.bool),
-        "use_cache": False,
-        _NAME: _Attention(attend),
-    }
-
-
-class _Attention:
-    """Opaque, so that wrappers which walk a layer's arguments leave it alone."""
-
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
-        self.attend = attend
-
-
-class _Mask:
-    """What a layer's mask would have said. Some families state their window nowhere else."""
-
-    def __init__(self, window: int | None, refusal: str) -> None:
-        self.window, self.refusal = window, refusal
-
-    def __radd__(self, _: Tensor) -> NoReturn:
-        raise ValueError(
-            "the model adds the mask to scores of its own, outside transformers' "
-            "AttentionInterface, so it cannot be sharded; use another model"
-        )
-
-
-def _describe_mask(
-    *, mask_function: Any, config: Any, local_size: int | None = None, **kwargs: Any
-) -> _Mask:
-    # A model may make masks that none of its layers uses, so only the layer can refuse one.
-    if "allow_is_bidirectional_skip" in kwargs:
-        return _Mask(None, "a bidirectional mask")
-    if mask_function is causal_mask_function:
-        return _Mask(None, "")
-    if local_size is None or kwargs.get("use_vmap") or mask_function.__name__ != "and_mask":
-        return _Mask(None, "a mask with an overlay")
-    if local_size == getattr(config, "attention_chunk_size", None):
-        return _Mask(None, "chunked attention (attention_chunk_size)")
-    return _Mask(local_size, "")
-
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    layer = type(module).__name__
-    check_layer_arguments(layer, kwargs)
-    if _NAME not in kwargs:
-        raise ValueError(
-            f"{layer} was not handed the batch's layout, so it cannot be sharded; "
-            "use a model that passes its keyword arguments on to attention"
-        )
-    mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, "a mask of its own")
-    if refusal := "bidirectional attention" if kwargs.get("is_causal") is False else mask.refusal:
-        raise ValueError(
-            f"{layer} has {refusal}, which cannot be sharded; "
-            "use a model whose attention is causal, with or without a sliding window"
-        )
-    out = kwargs[_NAME].attend(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        causal=True,
-        window=(-1 if mask.window is None else mask.window - 1, -1),
-        scale=scaling,
-        softcap=softcap or 0.0,
-        sinks=s_aux,
-        dropout_p=dropout,
-    )
-    return out, None

@@ -1,11 +1,15 @@
 """What in a transformers model cannot be sharded by attention alone."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+import transformers
 from torch import Tensor, nn
 
+RELEASES = ("4.57", "5.3", "5.17", "5.27")  # Those on which the sweep over all families has run.
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # Settings with which a token's result depends on more than its id, its position and attention.
 _SETTINGS = {
@@ -15,7 +19,10 @@ _SETTINGS = {
     "keep_window_size": "a learned mask",
 }
 # Tensors that reach a layer's attention function without bearing on its result.
-_BYSTANDERS = ("position_ids", "cache_position", "num_items_in_batch")
+_BYSTANDERS: tuple[str, ...] = ("position_ids", "cache_position", "num_items_in_batch", "labels")
+_BYSTANDERS += ("shift_labels", "token_type_ids", "margin")  # The last is from TRL's RewardTrainer.
+_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "DoubleHeadsModel")
+_WHOLE_BATCH = "call the model on the whole batch, as you would call the plain model"
 
 
 def check_model(model: Any) -> None:
@@ -24,6 +31,101 @@ def check_model(model: Any) -> None:
             f"{type(model).__name__} cannot be sharded by attention alone, as it has "
             f"{', and '.join(obstacles)}; use another model, or train it without splitting"
         )
+    if ".".join(transformers.__version__.split(".")[:2]) not in RELEASES:
+        warnings.warn(
+            f"transformers is {transformers.__version__}, and parallelize has been checked on "
+            f"{', '.join(RELEASES)}; install one of those, or check your model under torchrun "
+            "with `-m ring_flash_attn check --model NAME`",
+            stacklevel=3,
+        )
+
+
+def check_cache(inputs: dict[str, Any]) -> None:
+    for name in ("use_cache", "cache", "past_key_values"):
+        if inputs.get(name) is not None and inputs[name] is not False:
+            raise ValueError(
+                f"{name} is given, but a parallelized model has no cache; "
+                "leave it out, or unparallelize(model) to generate"
+            )
+
+
+def check_labels(inputs: dict[str, Any]) -> None:
+    for name in ("labels", "start_positions", "end_positions"):
+        if inputs.get(name) is not None:
+            raise ValueError(
+                f"{name} is given, which the model would apply within this rank's shard; "
+                f"use batch.loss, or {_WHOLE_BATCH}"
+            )
+
+
+def check_shard(model: Any, inputs: dict[str, Any]) -> None:
+    """Refuses whatever would take a rank's shard for the whole sequence."""
+    check_cache(inputs)
+    check_labels(inputs)
+    if inputs.get("position_ids") is None:
+        raise ValueError("position_ids is None; pass all of batch.inputs")
+    if isinstance(keep := inputs.get("logits_to_keep"), Tensor) or keep:
+        raise needs_whole_batch("logits_to_keep")
+    for kind in type(model).__mro__:
+        if kind.__name__.endswith(_POOLING_HEADS):
+            raise needs_whole_batch(kind.__name__)
+
+
+def needs_whole_batch(what: str) -> ValueError:
+    return ValueError(f"{what} would take this rank's shard for the sequence; {_WHOLE_BATCH}")
+
+
+def check_rows(decoder: Any, positions: Tensor) -> None:
+    """For a decoder that takes one `cache_position` for all rows."""
+    rope = getattr(decoder.config, "rope_parameters", None) or {}
+    if len(positions) > 1 and rope.get("llama_4_scaling_beta"):
+        raise ValueError(
+            f"position_ids has {len(positions)} rows, but in this release of transformers "
+            f"{type(decoder).__name__} scales all by the first's; pass one row, or upgrade"
+        )
+
+
+def levels(model: Any) -> list[Any]:
+    """The models on the way from the head down to the decoder, which has the token embeddings."""
+    parts = [x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)]
+    if (embeddings := _embeddings(model)) is None:
+        return [model] if len(parts) == 1 else [model, *levels(parts[1])]
+    return [part for part in parts if any(x is embeddings for x in part.modules())] or [model]
+
+
+def check_ids(model: Any, ids: Tensor) -> None:
+    """Or only the rank with a bad id would fail. Multimodal models have ids of their own."""
+    words = getattr(_embeddings(model), "num_embeddings", None)
+    if words and model.config.get_text_config() is model.config:
+        if len(bad := ids[(ids < 0) | (ids >= words)]):
+            raise ValueError(
+                f"input_ids holds {bad[0]}, but the model has a vocabulary of {words}; "
+                "use the model's own tokenizer"
+            )
+
+
+def follows_length(module: nn.Module) -> bool:
+    """Whether it is a RoPE whose frequencies depend on the last position that it is given."""
+    kinds = getattr(module, "rope_type", None)
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+    return any(isinstance(x, str) and ("dynamic" in x or x == "longrope") for x in kinds)
+
+
+def has_separate_experts(model: Any) -> bool:
+    return any(isinstance(x._modules.get("experts"), nn.ModuleList) for x in model.modules())
+
+
+def check_experts(model: Any) -> None:
+    """FSDP2 reduces only the gradients that exist, and a shard may leave an expert unused."""
+    from torch.distributed.fsdp import FSDPModule  # Slow to import.
+
+    if torch.is_grad_enabled() and any(isinstance(x, FSDPModule) for x in model.modules()):
+        if any(x.requires_grad and ".experts." in name for name, x in model.named_parameters()):
+            raise ValueError(
+                f"{type(model).__name__} has a module for each expert, which FSDP2 cannot train "
+                "when the ranks use different experts; use transformers 5, freeze the experts, "
+                "or use DDP with find_unused_parameters=True"
+            )
 
 
 def check_layer_arguments(layer: str, arguments: dict[str, Any]) -> None:
@@ -37,12 +139,24 @@ def check_layer_arguments(layer: str, arguments: dict[str, Any]) -> None:
             )
 
 
+def _embeddings(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
 def _obstacles(model: Any) -> Iterator[str]:
-    config = model.config.get_text_config()
+    config, decoder = model.config.get_text_config(), levels(model)[-1]
     if not model._can_set_attn_implementation():
         yield "attention code of its own, outside transformers' AttentionInterface"
+    names = (f"{name} {type(x).__name__}".lower() for name, x in decoder.named_modules())
+    if not any("attention" in name or "attn" in name for name in names):
+        yield "no attention layers"
     if "position_ids" not in inspect.signature(model.forward).parameters:
         yield "no position_ids"
+    if inspect.getfullargspec(inspect.unwrap(type(decoder).forward)).varkw is None:
+        yield "a decoder that takes no further keyword arguments"
     if getattr(model, "_is_stateful", False):
         yield "recurrent layers"
     for kind in getattr(config, "layer_types", None) or ():
@@ -56,7 +170,12 @@ def _obstacles(model: Any) -> Iterator[str]:
             yield "convolutional layers"
         if hasattr(module, "create_position_ids_from_input_ids"):
             yield "positions that do not count from 0"
-        kinds = vars(module).get("rope_type", {})
-        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-            if "dynamic" in str(kind) or kind == "longrope":
-                yield f"{kind} RoPE, whose frequencies follow the shard's largest position"
+        if getattr(module, "is_kv_shared_layer", False):
+            if "shared_kv_states" not in inspect.signature(module.forward).parameters:
+                yield "layers that share K/V through the cache, in this release of transformers"
+        by_depth = getattr(module, "scale_attn_by_inverse_layer_idx", False)
+        if by_depth or getattr(module, "scale_attn_weights", True) is False:
+            if not hasattr(module, "scaling"):
+                yield "a scale that only eager attention applies, in this release of transformers"
+        if follows_length(module) and module not in decoder.children():
+            yield "dynamic or longrope RoPE in each layer, which follows the shard's last position"

@@ -10,7 +10,7 @@ from ..kernels.backends import NAMES as BACKENDS
 from ..planning.spec import STRATEGIES
 from . import check_calls as calls
 from . import check_inputs as inputs
-from . import check_ranks, launch, masks, words
+from . import check_model, check_ranks, launch, masks, words
 from . import check_report as report
 
 _DEFAULT_FUNCTIONS = (
@@ -61,10 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the report").add_argument
     add("--against", choices=["flash-attn"], help="compare with unsharded FlashAttention-2 too")
     add("--json", action="store_true", help="print JSON in place of tables")
+    check_model.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     """The first rank prints the report, and returns 1 if a result breaks the accuracy rule."""
+    if args.model or args.shrink:
+        return check_model.main(args)
     with launch.process_group() as device:
         rank, world_size = dist.get_rank(), dist.get_world_size()
         names, problem = _names(args), inputs.problem(args, device, world_size)

@@ -3,25 +3,31 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from ..api import gather
 from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transport, transport_of
-from ..planning.boundaries import Integers
+from ..planning.boundaries import Array, Integers
 from ..planning.eager import eager
 from ..planning.layout import Layout
-from ..planning.spec import accum_dtype
+from ..planning.mask import Mask
 from ..runtime.shards import check_world
-from .packing import IGNORED, Pack, collated_edges, describe, pack_rows
+from .head import Head, check_vocabulary, from_hidden, from_logits
+from .packing import IGNORED, Pack, collated_edges, describe, filled, mask_of, pack_rows
+from .prefixes import with_shared_prefixes
+from .split import Split, upload
 
 _LAYOUTS = ("zigzag", "balanced", "contiguous", "striped")
+_LAYOUT_REMEDY = (
+    f"pass one of {_LAYOUTS}, or a function that makes a Layout of the "
+    "(cu_seqlens, world_size) that it is given"
+)
 
 
 @eager
@@ -36,6 +42,7 @@ def shard_batch(
     layout: str | Callable[[Tensor, int], Layout] = "zigzag",
     device: torch.device | str | None = None,
     check: bool = True,
+    share_prefixes: bool = False,
     **collated: Any,
 ) -> "ShardedBatch":
     """This rank's part of a batch for next-token prediction.
@@ -53,6 +60,7 @@ def shard_batch(
         layout: The name of a `Layout` method, or a function of `(cu_seqlens, world_size)`.
         device: Where the result goes. By default that of `input_ids`.
         check: Compare the batch between the ranks, and later the arguments of its methods.
+        share_prefixes: Compute the leading tokens that documents have in common only once.
         collated: What transformers' collators add. `cu_seq_lens_q` stands for `cu_seqlens`.
 
     Raises:
@@ -60,35 +68,51 @@ def shard_batch(
     """
     transport = transport_of(group)
 
-    def prepare() -> tuple[tuple[Pack, Layout, list[Tensor]], Fields]:
+    def read() -> tuple[Pack, Any, Fields]:
         edges = collated_edges(collated, cu_seqlens, position_ids)
-        pack = pack_rows(input_ids, labels, position_ids, edges, attention_mask, transport.size)
-        cut = _cut(layout, pack.boundaries, transport)
-        ids, positions, targets = (f"checksum {zlib.crc32(x.data):08x}" for x in pack.tokens)
-        mine, to = cut._cut.indices(transport.rank), input_ids.device if device is None else device
-        return (pack, cut, [torch.from_numpy(x[mine])[None].to(to) for x in pack.tokens]), {
-            "the call": "shard_batch",
-            "input_ids": f"shape {tuple(input_ids.shape)} with {ids}",
-            "labels": targets,
-            "position_ids": positions,
-            "layout": cut,
+        pack = pack_rows(input_ids, labels, position_ids, edges, attention_mask)
+        if not isinstance(share_prefixes, bool | np.bool_):
+            raise ValueError(f"share_prefixes is {share_prefixes!r}; pass True or False")
+        pack = with_shared_prefixes(pack) if share_prefixes else pack
+        return pack, input_ids.device if device is None else device, {"the call": "shard_batch"}
+
+    return cut_batch(read, transport, layout, check)
+
+
+def cut_batch(
+    read: Callable[[], tuple[Pack, Any, Fields]], transport: Transport, layout: Any, check: bool
+) -> "ShardedBatch":
+    """`read` gives the pack, the device for its shard, and what else the ranks must agree on."""
+
+    def prepare() -> tuple[ShardedBatch, Fields]:
+        pack, device, fields = read()
+        pack = filled(pack, transport.size)
+        mask = mask_of(pack)
+        split = Split(pack, _cut(layout, pack, mask, transport), mask, transport, check)
+        ids, positions, targets = (
+            torch.from_numpy(x[split.mine])[None].to(device) for x in pack.tokens
+        )
+        rows = pack.sources[pack.sources >= 0]
+        copies = None if pack.parents is None else np.bincount(rows, minlength=len(pack.tokens[0]))
+        batch = ShardedBatch(
+            inputs={"input_ids": ids, "position_ids": positions, "attention_mask": split},
+            labels=targets,
+            layout=split.layout,
+            num_targets=int(np.count_nonzero(pack.tokens[2].take(rows) != IGNORED)),
+            mask=mask,
+            _copies=None if copies is None else upload(copies[split.mine], targets),
+            _largest_label=int(pack.tokens[2].max()),
+            _split=split,
+        )
+        return batch, fields | {
+            "input_ids": f"shape {pack.sources.shape} with {checksum(pack.tokens[0])}",
+            "labels": checksum(pack.tokens[2]),
+            "position_ids": checksum(pack.tokens[1]),
+            "attention_mask": checksum(pack.sources),
+            "layout": split.layout,
         }
 
-    pack, cut, (ids, positions, targets) = agreed(transport, check, prepare)
-    return ShardedBatch(
-        inputs={
-            "input_ids": ids,
-            "position_ids": positions,
-            "attention_mask": _Split(cut, transport),
-        },
-        labels=targets,
-        layout=cut,
-        num_targets=int(np.count_nonzero(pack.tokens[2] != IGNORED)),
-        _real=pack.real,
-        _largest_label=int(pack.tokens[2].max()),
-        _transport=transport,
-        _check=check,
-    )
+    return agreed(transport, check, prepare)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,64 +125,108 @@ class ShardedBatch:
         labels: `[1, local tokens]`: what each token must predict, or -100.
         layout: For `attention` and `gather`.
         num_targets: The number of targets in the whole batch, over all ranks of the group.
+        mask: If prefixes are shared, it is for `attention`, in place of `causal=True`. Else None.
     """
 
     inputs: dict[str, Any]
     labels: Tensor
     layout: Layout
     num_targets: int
-    _real: Tensor
+    mask: Mask | None
+    _copies: Tensor | None  # How many rows each of this rank's tokens stands for.
     _largest_label: int
-    _transport: Transport
-    _check: bool
+    _split: Split
 
-    def loss(self, logits: Tensor, num_targets: float | Tensor | None = None) -> Tensor:
+    def loss(
+        self, logits: Tensor, num_targets: float | Tensor | None = None, *, head: Head | None = None
+    ) -> Tensor:
         """The mean cross-entropy of the whole batch, from this rank's logits.
 
         Averaged over the ranks, as DDP and FSDP do, its gradients are those of one process. With
         data parallelism or accumulation, pass `num_targets`: the total of the optimiser step over
         the data-parallel size. A batch without targets has loss 0.
+
+        With `head`, pass hidden states instead: it makes their logits, a chunk at a time. The
+        `lm_head` of a parallelized model brings that model's scale and soft cap along.
         """
         count = self.num_targets if num_targets is None else num_targets
-        mine = self._token_losses("loss", logits, count).sum()
+        each, transport = self._log_probs("loss", logits, head, count), self._split.transport
+        mine = -(each if self._copies is None else each * self._copies.to(each.device)).sum()
         total = mine.detach().clone()
-        self._transport.all_reduce(total)
+        transport.all_reduce(total)
         # The value is everyone's sum, and the gradient is this rank's, ready to be averaged.
-        total = total + (mine - mine.detach()) * self._transport.size
+        total = total + (mine - mine.detach()) * transport.size
         return total / (count + (count == 0))
 
-    def log_probs(self, logits: Tensor) -> Tensor:
+    @eager
+    def log_probs(self, logits: Tensor, *, head: Head | None = None) -> Tensor:
         """`[batch, tokens]` on every rank: each label's log-probability, where the label stood.
 
         It is 0 where there is no target. A loss that every rank computes alike from it has one
-        process's gradients, once they are averaged over the ranks.
+        process's gradients, once they are averaged over the ranks. `head` is as for `loss`.
         """
-        mine = -self._token_losses("log_probs", logits)
-        packed = gather(mine, self.layout, self._transport, check=self._check)
+        mine, sources = self._log_probs("log_probs", logits, head), self._split.pack.sources.copy()
         # Undoes the shift. What wraps round is 0, as a last token predicts nothing.
-        real = self._real.to(packed.device)
-        return packed.new_zeros(real.shape).masked_scatter(real, packed.roll(1))
+        sources[sources >= 0] = np.roll(sources[sources >= 0], 1)
+        return self._split.gather(mine[None], sources)
 
-    def _token_losses(self, method: str, logits: Tensor, count: Any = 1) -> Tensor:
-        def prepare() -> "tuple[Tensor, Fields]":  # Quoted, or torch.compile would evaluate it.
-            fields = self._validate(method, logits, count)
-            rows = logits.flatten(0, -2).to(accum_dtype(logits.dtype))
-            return F.cross_entropy(rows, self.labels[0].to(rows.device), reduction="none"), fields
+    @eager
+    def shard(self, x: Tensor) -> Tensor:
+        """This rank's `[1, local tokens, ...]` of `[batch, tokens, ...]`. Nothing is shifted."""
+        mine, pack = self._split.shard(x), self._split.pack
+        if pack.parents is not None:
+            real = np.flatnonzero(pack.sources >= 0)
+            first, rows = pack.places[pack.sources.take(real)], x.flatten(0, 1)
+            if not torch.equal(rows[upload(real, x)], rows[upload(first, x)]):
+                raise ValueError(
+                    "x differs between rows at a token that they share; keep it whole, and use it "
+                    "with the results of log_probs and gather"
+                )
+        return mine
+
+    @eager
+    def gather(self, x: Tensor) -> Tensor:
+        """The reverse of `shard`, on every rank, with zeros for padding.
+
+        Its gradients are like those of `log_probs`.
+        """
+        return self._split.gather(x)
+
+    def _log_probs(self, method: str, x: Tensor, head: Any, count: Any = 1) -> Tensor:
+        def prepare() -> "tuple[Any, Fields]":  # Quoted, or torch.compile would evaluate it.
+            fields = self._validate(method, x, head, count)
+            if head is not None:  # It may communicate, so it runs once the ranks agree.
+                return None, fields
+            return from_logits(x.flatten(0, -2), self.labels[0].to(x.device)), fields
 
         # A compiled graph cannot hold the exchange between the hosts.
-        return agreed(self._transport, self._check and not torch.compiler.is_compiling(), prepare)
+        check = self._split.check and not torch.compiler.is_compiling()
+        found = agreed(self._split.transport, check, prepare)
+        return found if head is None else self._through(head, x.flatten(0, -2))
 
-    def _validate(self, method: str, logits: Any, count: Any) -> Fields:
+    @eager
+    def _through(self, head: Head, hidden: Tensor) -> Tensor:
+        """Only tokens that have a target go through the head."""
+        targets = self._split.pack.tokens[2, self._split.mine]
+        at = upload(np.flatnonzero(targets != IGNORED), hidden)
+        labels = self.labels[0].to(hidden.device)[at]
+        found = from_hidden(hidden.index_select(0, at), labels, head, self._largest_label)
+        return found.new_zeros(len(targets)).index_copy(0, at, found)
+
+    def _validate(self, method: str, x: Any, head: Any, count: Any) -> Fields:
         tokens = self.labels.shape[1]
-        if not isinstance(logits, Tensor) or logits.shape[:-1] not in ((1, tokens), (tokens,)):
-            raise ValueError(
-                f"logits is {describe(logits)}; pass this rank's [1, {tokens}, vocabulary]"
-            )
-        if self._largest_label >= logits.shape[-1]:
-            raise ValueError(
-                f"labels holds {self._largest_label}, but logits has a vocabulary of "
-                f"{logits.shape[-1]}; use the model's own tokenizer"
-            )
+        if head is not None and not callable(head):
+            raise ValueError(f"head is {describe(head)}; pass a module, such as model.lm_head")
+        width = getattr(head, "in_features", None)
+        if (
+            not isinstance(x, Tensor)
+            or x.shape[:-1] not in ((1, tokens), (tokens,))
+            or (width is not None and x.shape[-1] != width)
+        ):
+            last = "vocabulary]" if head is None else f"{width or 'width'}] of hidden states"
+            raise ValueError(f"logits is {describe(x)}; pass this rank's [1, {tokens}, {last}")
+        if head is None:
+            check_vocabulary(x, self._largest_label)
         if not _is_count(count):
             raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
         if isinstance(count, Tensor):
@@ -173,32 +241,24 @@ def keep_attention() -> Any:
     return create_selective_checkpoint_contexts([torch.ops.ring_flash_attn.attention.default])
 
 
-class _Split:
-    """Takes the place of a model's `attention_mask`.
-
-    transformers ignores unknown arguments, so under any other name a model that was never
-    parallelized would quietly attend within its own shard. Here it trips.
-    """
-
-    def __init__(self, layout: Layout, transport: Transport) -> None:
-        self.layout, self.members = layout, str(transport.members)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"the attention_mask from shard_batch is no tensor, and has no {name}; "
-            "call ring_flash_attn.adapters.hf.parallelize(model) first"
-        )
+def checksum(x: Array) -> str:
+    return f"checksum {zlib.crc32(np.ascontiguousarray(x).data):08x}"
 
 
-def _cut(how: Any, boundaries: Tensor, transport: Transport) -> Layout:
-    if isinstance(how, str) and how in _LAYOUTS:
-        how = getattr(Layout, how)
-    layout = how(boundaries.clone(), transport.size) if callable(how) else None
+def check_layout(how: Any) -> None:
+    if not (callable(how) or (isinstance(how, str) and how in _LAYOUTS)):
+        raise ValueError(f"layout is {how!r}; {_LAYOUT_REMEDY}")
+
+
+def _cut(how: Any, pack: Pack, mask: Mask | None, transport: Transport) -> Layout:
+    check_layout(how)
+    make = getattr(Layout, how) if isinstance(how, str) else how
+    if how == "balanced":
+        make = partial(make, mask=mask)
+    boundaries = torch.from_numpy(pack.boundaries)
+    layout = make(boundaries.clone(), transport.size)
     if not isinstance(layout, Layout) or not torch.equal(layout.cu_seqlens, boundaries):
-        raise ValueError(
-            f"layout is {how!r}; pass one of {_LAYOUTS}, or a function that makes a Layout of the "
-            "(cu_seqlens, world_size) that it is given"
-        )
+        raise ValueError(f"layout is {how!r}; {_LAYOUT_REMEDY}")
     check_world(layout, transport)
     if not layout._cut.counts.all():
         raise ValueError(f"layout is {layout}, which leaves a rank empty; give each rank a token")

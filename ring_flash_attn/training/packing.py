@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..planning.boundaries import Array, Integers, read_boundaries
+from ..planning.mask import Mask
 
 IGNORED = -100  # The label of a token that has no target.
 
@@ -15,21 +16,30 @@ class Pack(NamedTuple):
     """A whole batch as one row without padding, on the CPU."""
 
     tokens: Array  # [3, tokens]: ids, positions and targets.
-    boundaries: Tensor
-    real: Tensor  # [batch, tokens]: the places that it came from.
+    boundaries: Array
+    places: Array  # Each token's index in the flattened batch. Fillers have none, and come last.
+    sources: Array  # [batch, tokens]: the token of the pack that stands for each place, or -1.
+    seen: Array | None = None  # If some tokens are padding, which sees but is not seen: the others.
+    parents: Array | None = None  # If `boundaries` are those of a tree's segments.
 
 
 def pack_rows(
-    input_ids: Any, labels: Any, position_ids: Any, cu_seqlens: Any, mask: Any, least: int
-) -> Pack:
-    """In NumPy, which is quicker at this size. The GPU is often idle meanwhile."""
-    ids = _read("input_ids", input_ids)
-    labels = ids if labels is None else _read("labels", labels, ids.shape)
-    real = np.ones(ids.shape, bool) if mask is None else _read_mask(mask, ids.shape)
-    count = len(place := np.flatnonzero(real))
-    # Models crash on zero tokens, so one-token documents fill any rank that would be empty.
-    tokens = np.zeros((3, max(count, least)), np.int64)
-    tokens[2, count:], (packed, positions, targets) = IGNORED, tokens[:, :count]
+    input_ids: Any, labels: Any, position_ids: Any, cu_seqlens: Any, mask: Any,
+    needed: Array | None = None,
+) -> Pack:  # fmt: skip
+    """In NumPy, which is quicker at this size. The GPU is often idle meanwhile.
+
+    Padding is dropped, unless it lies between a row's first and last real or `needed` place.
+    """
+    ids = read_rows("input_ids", input_ids)
+    labels = ids if labels is None else read_rows("labels", labels, ids.shape)
+    kept = real = np.ones(ids.shape, bool) if mask is None else read_mask(mask, ids.shape)
+    if needed is not None and mask is not None:  # A window counts the padding in between.
+        ends, since = real | needed, np.logical_or.accumulate
+        kept = since(ends, 1) & since(ends[:, ::-1], 1)[:, ::-1]
+    count = len(place := np.flatnonzero(kept))
+    packed, positions, targets = tokens = np.zeros((3, count), np.int64)
+    seen = real.take(place)
 
     edges = np.arange(len(ids) + 1) * ids.shape[1]
     if cu_seqlens is not None:
@@ -38,17 +48,48 @@ def pack_rows(
     if position_ids is None:
         positions[:] = np.arange(count) - boundaries[:-1].repeat(np.diff(boundaries))
     else:
-        given = _read("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
+        given = read_rows("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
         positions[:] = np.broadcast_to(given, ids.shape).take(place)
         if cu_seqlens is None:
-            boundaries = np.union1d(boundaries, np.flatnonzero(np.diff(positions) <= 0) + 1)
+            starts = np.flatnonzero(seen)[1:][np.diff(positions[seen]) <= 0]
+            boundaries = np.union1d(boundaries, starts)
 
     packed[:], targets[:-1] = ids.take(place), labels.take(place[1:])
     targets[boundaries[1:] - 1] = IGNORED
+    check_targets(targets)
+    sources = np.full(ids.shape, -1)
+    sources[kept] = np.arange(count)
+    return Pack(tokens, boundaries, place, sources, None if seen.all() else seen)
+
+
+def filled(pack: Pack, least: int) -> Pack:
+    """Models crash on zero tokens, so one-token documents fill any rank that would be empty."""
+    if (missing := least - (count := pack.tokens.shape[1])) <= 0:
+        return pack
+    return pack._replace(
+        tokens=np.hstack([pack.tokens, np.tile([[0], [0], [IGNORED]], missing)]),
+        boundaries=np.append(pack.boundaries, np.arange(count, least) + 1),
+        seen=None if pack.seen is None else np.append(pack.seen, [True] * missing),
+        parents=None if pack.parents is None else np.append(pack.parents, [-1] * missing),
+    )
+
+
+def mask_of(pack: Pack) -> Mask | None:
+    """None if each document is causal, and no more."""
+    if pack.parents is not None:
+        return Mask.tree(pack.boundaries, pack.parents)
+    if pack.seen is None:
+        return None
+    edges = np.union1d(pack.boundaries, np.flatnonzero(np.diff(pack.seen)) + 1)
+    start, stop = (x[pack.seen[edges[:-1]]] for x in (edges[:-1], edges[1:]))
+    end = pack.boundaries[pack.boundaries.searchsorted(stop)]  # Of each stretch's document.
+    causal = Mask.causal(pack.boundaries)
+    return causal & Mask.from_ranges(causal.shape, np.stack([start, end, start, stop], 1))
+
+
+def check_targets(targets: Array) -> None:
     if len(bad := targets[(targets < 0) & (targets != IGNORED)]):
         raise ValueError(f"labels holds {bad[0]}; pass token ids, and {IGNORED} for no target")
-    boundaries = np.append(boundaries, np.arange(count, tokens.shape[1]) + 1)
-    return Pack(tokens, torch.from_numpy(boundaries), torch.from_numpy(real))
 
 
 def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any) -> Any:
@@ -68,7 +109,7 @@ def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any)
     return edges[0] if edges else None
 
 
-def _read(name: str, x: Any, *shapes: tuple[int, ...]) -> Array:
+def read_rows(name: str, x: Any, *shapes: tuple[int, ...]) -> Array:
     if not isinstance(x, Tensor) or x.dim() != 2 or x.is_floating_point() or x.is_complex():
         raise ValueError(f"{name} is {describe(x)}; pass a [batch, tokens] tensor of integers")
     if shapes and x.shape not in shapes:
@@ -79,13 +120,14 @@ def _read(name: str, x: Any, *shapes: tuple[int, ...]) -> Array:
     return x.to("cpu", torch.int64).numpy()
 
 
-def _read_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+def read_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     if isinstance(mask, Tensor) and len(bad := mask[(mask != 0) & (mask != 1)]):
         raise ValueError(
             f"attention_mask holds {bad[0]}; pass 1 for a token and 0 for padding, "
             "and mark documents with cu_seqlens or position_ids"
         )
-    return _read("attention_mask", mask != 0 if isinstance(mask, Tensor) else mask, shape) != 0
+    flags = mask != 0 if isinstance(mask, Tensor) else mask
+    return read_rows("attention_mask", flags, shape) != 0
 
 
 def _read_edges(cu_seqlens: Integers, ids: Array) -> Array:

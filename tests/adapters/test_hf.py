@@ -20,8 +20,6 @@ from tests.support.hf_models import (
 from tests.training.test_batch import averaged, collate, documents_of, gradients
 
 DOCUMENTS = documents_of(23, 1, 9, 4)
-LONGROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 1024}
-LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 def _step(group, family, arguments, device="cpu"):
@@ -44,6 +42,10 @@ def assert_matches_eager(results, model, documents=DOCUMENTS):
 def test_a_family_matches_eager_attention(gloo, family):
     if family in ("qwen2_moe", "gpt2") and transformers.__version__.startswith("4."):
         pytest.skip("refused before transformers 5")
+    if family == "gpt2" and transformers.__version__.startswith("5.3."):
+        with pytest.raises(ValueError, match="a scale that only eager attention applies"):
+            parallelize(build(family))
+        return
     results = gloo.run(2, _step, family, collate(DOCUMENTS, "position_ids"))
     assert_matches_eager(results, build(family))
 
@@ -149,7 +151,7 @@ def test_a_model_that_was_not_parallelized_cannot_take_a_shard(family):
     [
         ({"labels": DOCUMENTS[0][None]}, "labels is given"),
         ({"use_cache": True}, "use_cache is given"),
-        ({"attention_mask": torch.ones(1, 23)}, "from shard_batch"),
+        ({"logits_to_keep": 1}, "logits_to_keep would take this rank's shard .* whole batch"),
         ({"position_bias": torch.ones(1, 4, 23, 23)}, "passes position_bias"),
         ({"output_attentions": True}, "output_attentions"),
         ({"is_causal": False}, "bidirectional"),
@@ -163,8 +165,6 @@ def test_an_argument_that_a_shard_cannot_honour_is_refused(extra, message):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
-        ("llama", {"rope_scaling": LONGROPE}, "longrope RoPE"),
         ("llama4_text", {}, "chunked_attention layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "convolutional layers"),
         ("bloom", {}, "attention code of its own"),

@@ -1,4 +1,4 @@
-"""Slow checks of `parallelize`, which run with RING_FLASH_ATTN_SLOW=1. Add -s for the figures.
+"""Slow checks of `parallelize`, which `make models` runs.
 
 The pretrained model comes from the hub, or from the folder or name in RING_FLASH_ATTN_MODEL.
 """
@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from ring_flash_attn import attention
-from ring_flash_attn.adapters import hf
+from ring_flash_attn.adapters import hf, hf_limits
+from ring_flash_attn.cli import check_model
+from ring_flash_attn.cli.shrink import shrunken
 from ring_flash_attn.training import shard_batch
 from tests.support.hf_models import eager_loss, largest_error, transformers
-from tests.support.pool import Pool
-from tests.training.test_batch import collate, documents_of, gradients
+from tests.support.pool import Pool, RankFailure
+from tests.training.test_batch import collate, gradients
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("RING_FLASH_ATTN_SLOW"), reason="slow; set RING_FLASH_ATTN_SLOW=1"
-)
+pytestmark = pytest.mark.slow
 PRETRAINED = os.environ.get("RING_FLASH_ATTN_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
@@ -67,79 +67,86 @@ def test_a_pretrained_model_trains_as_in_one_process(tmp_path):
             assert drift[0] < 1e-4 and error < 1e-4 and drift.max() < 1e-3
 
 
-_SMALL = {
-    64: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim word_embed_proj_dim",
-    16: "head_dim global_head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim "
-    "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size",
-    8: "kv_lora_rank q_lora_rank hidden_size_per_layer_input",
-    5: "sliding_window",
-    4: "num_hidden_layers n_routed_experts num_experts num_local_experts moe_num_experts",
-    2: "num_attention_heads num_key_value_heads num_experts_per_tok num_layers moe_topk moe_k "
-    "decoder_layers decoder_attention_heads eos_token_id",
-    1: "n_group topk_group bos_token_id",
-    0: "num_kv_shared_layers pad_token_id",
-    0.2: "initializer_range",
+HEADS = {
+    "CAUSAL_LM": "CausalLM",
+    "SEQUENCE_CLASSIFICATION": "SequenceClassification",
+    "TOKEN_CLASSIFICATION": "TokenClassification",
+    "QUESTION_ANSWERING": "QuestionAnswering",
+    "IMAGE_TEXT_TO_TEXT": "ImageTextToText",  # On text alone.
 }
 
 
-def small_config(kind):
-    default = kind()
-    settings = {"is_decoder": True} if hasattr(default, "is_decoder") else {}
-    for value, names in _SMALL.items():
-        for name in names.split():
-            if hasattr(default, name) and not isinstance(getattr(kind, name, None), property):
-                settings[name] = value
-    for name in kind.sub_configs:
-        if (part := getattr(default, name, None)) is not None:
-            settings[name] = small_config(type(part))
-    return kind(**settings)
-
-
-def every_family():
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-
-
-def small_model(family):
-    def make():
-        config = small_config(transformers.CONFIG_MAPPING[family])
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-
+def small_model(family, head):
+    default = transformers.CONFIG_MAPPING[family]()
+    if head == "CAUSAL_LM" and hasattr(default, "is_decoder"):
+        default.is_decoder = True
+    if head == "CAUSAL_LM" and hasattr(default, "output_router_logits"):
+        default.output_router_logits, default.router_aux_loss_coef = True, 0.5
+    config = shrunken(default)
+    make = getattr(transformers, f"AutoModelFor{HEADS[head]}").from_config
     with torch.device("meta"):
-        if sum(p.numel() for p in make().parameters()) > 6e7:
+        if make(config).num_parameters() > 6e7:
             raise MemoryError
-    return make().float().eval()
+    torch.manual_seed(0)
+    return make(config, attn_implementation="eager").float().eval()
+
+
+@torch.no_grad()
+def _errors_on_a_shard(model, batch, group):
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    logits = model(**inputs, use_cache=False).logits[:, :-1].mT
+    exact = -F.cross_entropy(logits, batch["labels"][:, 1:], reduction="none")
+    shard, decoder = shard_batch(**batch, group=group), hf_limits.levels(model)[-1]
+    try:
+        found = {"logits": shard.log_probs(hf.parallelize(model, group)(**shard.inputs).logits)}
+    except ValueError:  # It needs the whole batch.
+        return {}
+    head = getattr(model, "cls", None) or model.get_output_embeddings()  # BERT's has two layers.
+    found["head"] = shard.log_probs(decoder(**shard.inputs)[0], head=head)
+    return {name: float((x[:, 1:] - exact).abs().max() / -exact.min()) for name, x in found.items()}
+
+
+def _verdict(group, family, head):
+    transformers.logging.set_verbosity_error()
+    try:
+        model = small_model(family, head)
+        try:
+            hf_limits.check_model(model)  # First, as some such models take all memory to run.
+        except ValueError as error:
+            return "refused", str(error)
+        batches = [check_model.random_batch(model, [19, 12], side) for side in ("right", "left")]
+        output = model(**batches[0], use_cache=False)
+        output.loss.backward()
+        assert all(x.isfinite().all() for x in (output.loss, *gradients(model).values()))
+    except Exception as error:  # These settings make no small model that runs.
+        return "not built", repr(error)[:100]
+    try:
+        errors = [check_model.compare(model, batch, group) for batch in batches]
+    except ValueError as error:
+        return "refused", str(error)
+    if model.can_generate():
+        errors.append(_errors_on_a_shard(model, batches[0], group))
+    right = all(x < check_model.TOLERANCE for found in errors for x in found.values())
+    return "right" if right else "wrong", errors
 
 
 @pytest.mark.timeout(3600)
-@torch.no_grad()
-def test_every_causal_family_is_right_or_refused(monkeypatch):
-    """The model gets its tokens shuffled, and only attention sees them in order."""
-    torch.manual_seed(0)
-    documents, order = documents_of(12, 7), torch.randperm(19)
-    back = order.argsort()
-    inputs = shard_batch(**collate(documents, "cu_seqlens")).inputs
-    inputs |= {name: inputs[name][:, order] for name in ("input_ids", "position_ids")}
-
-    def unshuffled(*qkv, **options):
-        return attention(*(x[:, back] for x in qkv), **options)[:, order]
-
-    monkeypatch.setattr(hf, "attention", unshuffled)
-    verdicts = {"right": [], "wrong": [], "refused": [], "not built": []}
-    for family in every_family():
-        try:
-            model = small_model(family)
-            exact = torch.cat([model(x[None], use_cache=False).logits[0] for x in documents])
-        except Exception:  # These settings make no small model of this family.
-            verdicts["not built"].append(family)
-            continue
-        try:
-            error = (hf.parallelize(model)(**inputs).logits[0, back] - exact).abs().max()
-            verdicts["right" if error < 1e-4 * exact.abs().max() else "wrong"].append(family)
-        except ValueError:
-            verdicts["refused"].append(family)
-    for verdict, families in verdicts.items():
-        print(f"\n{verdict} ({len(families)}): {' '.join(families)}")
-    assert verdicts["wrong"] == [] and "llama" in verdicts["right"]
+@pytest.mark.parametrize("head", HEADS)
+def test_every_family_is_right_or_refused(head):
+    """Logits, loss and gradients on two ranks."""
+    names = transformers.models.auto.modeling_auto
+    families = getattr(names, f"MODEL_FOR_{head}_MAPPING_NAMES")
+    causal = names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    verdicts = {"right": {}, "wrong": {}, "refused": {}, "not built": {}}
+    with contextlib.closing(Pool(2, env={"HF_HUB_OFFLINE": "1"})) as pool:
+        for family in families:
+            if head == "CAUSAL_LM" or families[family] != causal.get(family):
+                try:
+                    (verdict, why), other = pool.run(2, _verdict, family, head)
+                    verdict = verdict if verdict == other[0] else "wrong"
+                except RankFailure as failure:
+                    verdict, why = "wrong", str(failure)[-700:]
+                verdicts[verdict][family] = why
+    for verdict, found in verdicts.items():
+        print(f"\n{head} {verdict} ({len(found)}): {' '.join(found)}")
+    assert verdicts["wrong"] == {} and verdicts["right"]

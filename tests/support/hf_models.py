@@ -31,6 +31,7 @@ FAMILIES = {
     "qwen2_moe": _WINDOW
     | _EXPERTS
     | {"use_sliding_window": True, "num_experts": 2, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "router_aux_loss_coef": 0.5},
     "mistral": {"sliding_window": 5},
     "gemma2": _WINDOW | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 3},
     "gemma3_text": _WINDOW | {"query_pre_attn_scalar": 3},
@@ -42,6 +43,8 @@ FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "attn_pdrop": 0.0}
     | {"resid_pdrop": 0.0, "embd_pdrop": 0.0},
 }
+# At this size of the weights, bf16 stays well within 1%, and a wrong attention does not.
+WIDE = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
 
 
 def config_of(family, **changes):
@@ -49,11 +52,11 @@ def config_of(family, **changes):
     return transformers.AutoConfig.for_model(family, **settings)
 
 
-def build(family="llama", **changes):
+def build(family="llama", head="CausalLM", **changes):
     """The same model in every process, in training mode."""
     torch.manual_seed(0)
-    config = config_of(family, **changes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    return auto.from_config(config_of(family, **changes), attn_implementation="eager")
 
 
 def eager_loss(model, documents):

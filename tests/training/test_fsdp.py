@@ -18,7 +18,7 @@ from ring_flash_attn.adapters.hf import parallelize
 from ring_flash_attn.runtime import run
 from ring_flash_attn.training import keep_attention, shard_batch
 from tests.runtime.test_compile import compiled
-from tests.support.hf_models import build, eager_loss, largest_error, transformers
+from tests.support.hf_models import WIDE, build, eager_loss, largest_error, transformers
 from tests.training.test_batch import averaged, collate, documents_of, gradients
 
 ROOT = Path(__file__).parents[2]
@@ -27,8 +27,6 @@ STEPS = [
     [documents_of(*lengths, seed=seed) for seed, lengths in enumerate(step)]
     for step in [[(40, 8), (3, 44, 1)], [(47, 1), (16, 16, 16)], [(40, 8), (3, 44, 1)]]
 ]
-# At this size of the weights, bf16 stays well within 1%, and a wrong attention does not.
-WIDE = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
 
 
 def allow_side_effects():

@@ -1,0 +1,100 @@
+"""Reads a transformers model's arguments for a whole batch, and compares them between the ranks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..comm.agreement import Fields
+from ..comm.transport import transport_of
+from ..planning.boundaries import Array
+from ..planning.eager import eager
+from ..training import packing
+from ..training.batch import ShardedBatch, checksum, cut_batch
+from ..training.packing import IGNORED, Pack, describe, read_rows
+from . import hf_heads, hf_limits
+
+_COLLATED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_PACKED = ("input_ids", "position_ids")  # `cut_batch` compares these.
+
+
+@eager
+def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBatch:
+    """Takes from `inputs` what only tells the documents apart.
+
+    The batch has targets if the loss is to come from the shards. It keeps the padding whose
+    results the model may read, as question answering does.
+    """
+    transport, check = transport_of(settings.transport), settings.options["check"]
+    collated = {name: x for name in _COLLATED if (x := inputs.pop(name, None)) is not None}
+
+    def read() -> tuple[Pack, Any, Fields]:
+        hf_limits.check_cache(inputs)
+        ids, device = _ids(inputs)
+        hf_limits.check_ids(model, ids)
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        edges = packing.collated_edges(collated, None, positions)
+        if positions is None and (edges is None or mask is not None):
+            positions = _default_positions(model, ids, mask)
+
+        if hf_heads.loss_is_sharded(model, inputs):
+            needed = (targets := _targets(inputs, ids.shape)) != IGNORED
+        else:
+            targets = np.full(ids.shape, IGNORED)
+            needed = hf_heads.places_read(model, ids.numpy(), inputs)
+        needed |= _wants_hidden_states(model, inputs)
+        pack = packing.pack_rows(ids, None, positions, edges, mask, needed)
+        pack.tokens[2] = targets.take(pack.places)
+
+        fields: Fields = {"the call": f"the forward of {type(model).__name__}"}
+        if check and transport.peers:
+            others = [x for x in sorted(inputs) if x not in _PACKED and inputs[x] is not None]
+            fields["the model's other arguments"] = [f"{x}={_summary(inputs[x])}" for x in others]
+        return pack, device, fields
+
+    return cut_batch(read, transport, settings.layout, check)
+
+
+def _ids(inputs: dict[str, Any]) -> tuple[Tensor, torch.device]:
+    """On the CPU, or zeros that stand for embeddings; and the device that they came from."""
+    ids, embeddings = inputs.get("input_ids"), inputs.get("inputs_embeds")
+    if ids is not None:
+        return torch.from_numpy(read_rows("input_ids", ids)), ids.device
+    if not isinstance(embeddings, Tensor) or embeddings.dim() != 3:
+        raise ValueError(
+            f"input_ids is None, and inputs_embeds is {describe(embeddings)}; "
+            "pass [batch, tokens] ids or [batch, tokens, width] embeddings"
+        )
+    return torch.zeros(embeddings.shape[:2], dtype=torch.int64, device="cpu"), embeddings.device
+
+
+def _default_positions(model: Any, ids: Tensor, mask: Any) -> Tensor:
+    if mask is None or model.config.model_type != "opt":  # All others count padding too.
+        return torch.arange(ids.shape[1], device="cpu")[None]
+    real = torch.from_numpy(packing.read_mask(mask, ids.shape))
+    return real.cumsum(1) * real - 1
+
+
+def _targets(inputs: dict[str, Any], shape: tuple[int, ...]) -> Array:
+    """What each place must predict. As in the plain model, only -100 says that it need not."""
+    if inputs.get("shift_labels") is not None:
+        targets = read_rows("shift_labels", inputs["shift_labels"], shape)
+    else:
+        labels = read_rows("labels", inputs["labels"], shape)
+        targets = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+    packing.check_targets(targets)
+    return targets
+
+
+def _wants_hidden_states(model: Any, inputs: dict[str, Any]) -> bool:
+    asked = inputs.get("output_hidden_states")
+    return bool(model.config.output_hidden_states if asked is None else asked)
+
+
+def _summary(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return repr(x) if isinstance(x, int | float | str) else type(x).__name__
+    if x.is_floating_point():  # A number for each token is enough, and far less to copy.
+        x = x.detach().sum(-1, dtype=torch.float32) if x.dim() > 2 else x.detach().float()
+    return checksum(x.cpu().numpy())

@@ -1,0 +1,60 @@
+"""`check --model`."""
+
+import contextlib
+import io
+import json
+from unittest import mock
+
+import pytest
+
+from ring_flash_attn import cli
+from ring_flash_attn.adapters import hf_attention
+from tests.support.hf_models import build, config_of
+
+
+def _check(_, *arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        return cli.main(["check", *map(str, arguments)]), out.getvalue()
+
+
+@pytest.mark.sweep
+def test_every_rank_is_compared_on_real_weights_and_on_a_shrunken_copy(gloo, tmp_path):
+    build("mistral", head="SequenceClassification").save_pretrained(tmp_path / "reward")
+    codes, (text, *_) = zip(*gloo.run(8, _check, "--model", tmp_path / "reward"), strict=True)
+    assert codes == (0,) * 8 and text.startswith("MistralForSequenceClassification")
+
+    large = {"hidden_size": 2**16, "vocab_size": 2**20, "sliding_window": 4096}
+    config_of("gemma2", **large).save_pretrained(tmp_path / "large")
+    report = json.loads(
+        gloo.run(8, _check, "--model", tmp_path / "large", "--shrink", "--json")[0][1]
+    )
+    assert report["passed"] and len(report["ranks"]) == 8
+    assert all(0 < rank["logits"] < 1e-4 and rank["gradients"] < 1e-4 for rank in report["ranks"])
+
+
+def test_a_model_that_is_split_wrongly_fails(tmp_path):
+    def without_window(*args, window, **kwargs):
+        return attention(*args, **kwargs)
+
+    build("mistral").save_pretrained(tmp_path)
+    attention, arguments = hf_attention.attention, ("--model", tmp_path, "--documents", 20)
+    assert _check(None, *arguments)[0] == 0
+    with mock.patch.object(hf_attention, "attention", without_window):
+        code, text = _check(None, *arguments)
+    assert code == 1 and "FAILED" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--shrink", "--shrink is given without a model"),
+        ("--model {folder} --heads 2", "leave out heads"),
+        ("--model {folder}/large", "pass --shrink"),
+        ("--model {folder}/missing/model", "transformers cannot load"),
+        ("--model {folder}", "transformers cannot load"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message, tmp_path, capsys):
+    config_of("llama", hidden_size=2**20, vocab_size=2**20).save_pretrained(tmp_path / "large")
+    assert _check(None, *arguments.format(folder=tmp_path).split())[0] == 2
+    assert message in capsys.readouterr().err
