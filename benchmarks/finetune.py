@@ -1,6 +1,6 @@
-"""What fine-tuning a Hugging Face model costs: the head, the whole-batch call, shared prefixes.
+"""What fine-tuning a Hugging Face model costs: the head, whole batches, prefixes, hybrids.
 
-    python benchmarks/finetune.py [head] [whole] [prefixes] [longest]
+    python benchmarks/finetune.py [head] [whole] [prefixes] [hybrid] [longest]
 
 All but `head` replay one rank of eight. It needs transformers.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,12 +20,14 @@ from common import timing
 from common.links import Links
 from common.transport import Replay
 from common.workloads import WORLD
+from ring_flash_attn.runtime.trade import Trade
 from ring_flash_attn.training import shard_batch
 
 RANK, CARD = 3, 80e9
 _NAMES = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads"
 QWEN3_1_7B = dict(zip(_NAMES.split(), (151936, 2048, 6144, 16, 8), strict=True))
 LLAMA3_8B = dict(zip(_NAMES.split(), (128256, 4096, 14336, 32, 8), strict=True))
+QWEN3_5_9B = dict(zip(_NAMES.split(), (248320, 4096, 12288, 16, 4), strict=True))
 TINY = dict(zip(_NAMES.split(), (512, 32, 32, 2, 1), strict=True))
 
 
@@ -77,6 +80,29 @@ class Bench:
         losses = {"separate rows": partial(loss, False), "shared prefixes": partial(loss, True)}
         return self._race(losses, list(model.parameters()))
 
+    def hybrid(self) -> dict[str, float]:
+        """A step of 4 layers like Qwen3.5-9B's on 256K tokens, replayed. Install fla first."""
+        model, _ = self._model(QWEN3_5_9B, 4, kind="qwen3_5_text")
+        ids, half = self._ids(1, 256).to(self.device), 128 * self.k
+
+        def untraded(trade: Trade, sizes: Any, to_heads: bool, given: Any) -> list[torch.Tensor]:
+            """Tensors of the right shapes, for no time. Their values are an earlier step's."""
+            key = to_heads, *((x.shape, x.dtype) for x in given)
+            if key not in kept:
+                kept[key] = exchange(trade, sizes, to_heads, given)
+            return [x.detach() for x in kept[key]]
+
+        def step(ids: torch.Tensor) -> None:
+            torch.autograd.grad(model(input_ids=ids, labels=ids).loss, list(model.parameters()))
+
+        steps = {"128K": partial(step, ids[:, :half]), "256K": partial(step, ids)}
+        results = {f"GiB at {name}": self._gibibytes(x) for name, x in steps.items()}
+        exchange, kept = Trade.exchange, {}
+        whole = timing.milliseconds(steps["256K"], 0, 0)
+        with mock.patch.object(Trade, "exchange", untraded):
+            rest = timing.milliseconds(steps["256K"], 0, 0)
+        return results | {"ms": whole, "share of it in trades": 1 - rest / whole}
+
     def longest(self) -> dict[str, float]:
         """A model like Llama 3 8B with FSDP2, AdamW and checkpointing, on 80 GB cards, replayed."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -114,12 +140,16 @@ class Bench:
     def _ids(self, rows: int, thousands: int) -> torch.Tensor:
         return torch.randint(TINY["vocab_size"], (rows, thousands * self.k))
 
-    def _model(self, shape: Any, layers: int, device: Any = None, dtype: Any = None) -> Any:
-        from transformers import AutoModelForCausalLM, LlamaConfig
+    def _model(
+        self, shape: Any, layers: int, device: Any = None, dtype: Any = None, kind: str = "llama"
+    ) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
 
         from ring_flash_attn.adapters.hf import parallelize
 
-        config = LlamaConfig(**TINY if self.args.tiny else shape, num_hidden_layers=layers)
+        config = AutoConfig.for_model(
+            kind, **TINY if self.args.tiny else shape, num_hidden_layers=layers
+        )
         with torch.device(device or self.device):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16)
         group = Replay(RANK, WORLD, self.links)
@@ -146,7 +176,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["head", "whole", "prefixes", "longest"]
+    parts = ["head", "whole", "prefixes", "hybrid", "longest"]
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")

@@ -26,8 +26,8 @@ from ..runtime.call import Arguments
 from ..training.batch import check_layout
 from ..training.head import replaced
 from ..training.split import Split
-from . import hf_attention, hf_heads, hf_limits
-from .hf_attention import NAME, Attention
+from . import hf_attention, hf_heads, hf_limits, hf_masks, hf_recurrent
+from .hf_attention import NAME, Attention, across
 from .hf_decoder import Request, run_decoder
 from .hf_inputs import whole_batch
 
@@ -38,6 +38,7 @@ Model = TypeVar("Model", bound=nn.Module)
 # Attributes of a model. Nothing is kept in a closure, so a copy of the model uses its own.
 _SETTINGS, _LEVELS = f"_{NAME}_settings", f"_{NAME}_levels"
 _OWN_ATTENTION, _OWN_FORWARDS = f"_{NAME}_own_attention", f"_{NAME}_own_forwards"
+_OWN_FORWARD = f"_{NAME}_own_forward"  # Of a recurrent layer.
 
 
 def parallelize(
@@ -74,17 +75,25 @@ def parallelize(
     settings = _Settings(models[0], group, layout, options)
 
     AttentionInterface.register(NAME, hf_attention.attend)
-    AttentionMaskInterface.register(NAME, hf_attention.describe_mask)
+    AttentionMaskInterface.register(NAME, hf_masks.describe)
     unparallelize(model)
     _own_configs(models[0])
+    levels = hf_limits.levels(models[0])
+    # A vision tower sees whole images, and keeps its own attention.
+    towers = [x for x in models if x not in levels and x not in levels[-1].modules()]
     for part in models:
         vars(part)[_OWN_ATTENTION] = part.config._attn_implementation
     # Not hooks, which PEFT goes round. Every level has one, since fused losses call the body.
-    for part in (levels := hf_limits.levels(models[0])):
+    for part in levels:
         vars(part).update({_SETTINGS: settings, _LEVELS: levels})
         _wrap(part)
         hf_heads.mark_head(part)
+    for layer in filter(hf_recurrent.is_recurrent, levels[-1].modules()):
+        vars(layer).update({_OWN_FORWARD: vars(layer).get("forward")})
+        layer.forward = MethodType(_recurrent, layer)
     models[0].set_attn_implementation(NAME)
+    for part in (x for x in towers if all(x.config is not y.config for y in levels)):
+        part.config._attn_implementation = vars(part)[_OWN_ATTENTION]
     return model
 
 
@@ -102,6 +111,10 @@ def unparallelize(model: Model) -> Model:
             if inner != part.forward:
                 own["forward"] = inner
         hf_heads.unmark_head(part)
+    for own in (vars(x) for x in model.modules() if _OWN_FORWARD in vars(x)):
+        own["forward"] = own.pop(_OWN_FORWARD)
+        if own["forward"] is None:
+            del own["forward"]
     return model
 
 
@@ -119,7 +132,7 @@ def call_with(model: Any, attend: Callable[..., Tensor], **inputs: Any) -> Any:
         raise ValueError("attention_mask is given, but only attend decides what a token sees")
     hf_limits.check_cache(inputs)
     hf_limits.check_labels(inputs)
-    return settings.serve(Request(Attention(attend), inputs["position_ids"]), model, inputs)
+    return settings.serve(Request(Attention(attend, inputs["position_ids"])), model, inputs)
 
 
 def keeping_logits(model: Any) -> Any:
@@ -157,7 +170,7 @@ class _Settings:
         self.transport = None if group is None else transport_of(group)
         self.members = self.transport and str(self.transport.members)
         self.layout, self.options = layout, options
-        self.window = getattr(hf_limits.levels(model)[-1].config, "sliding_window", None)
+        self.window = vars(hf_limits.levels(model)[-1].config).get("sliding_window")
         self.separate_experts = hf_limits.has_separate_experts(model)
         self.running = threading.local()  # Not an argument, as some heads pass none on.
 
@@ -212,17 +225,23 @@ def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> A
     if isinstance(split := inputs.get("attention_mask"), Split):
         _check_group(settings, split)
         hf_limits.check_shard(model, inputs)
-        attention = hf_attention.across(split, settings.window, settings.options)
-        request = Request(attention, inputs["position_ids"], split)
+        attention = across(split, inputs["position_ids"], settings.window, settings.options)
+        request = Request(attention)
         inputs["attention_mask"] = hf_heads.router_mask(model, split, inputs)
         return settings.serve(request, forward, inputs)
 
     inputs.setdefault("skip_logits", getattr(settings.running, "skip_logits", None))
     batch = whole_batch(model, inputs, settings)
-    attention = hf_attention.across(batch._split, settings.window, settings.options)
-    request = Request(attention, batch.inputs["position_ids"], batch._split, whole=True)
+    positions = batch.inputs["position_ids"]
+    request = Request(across(batch._split, positions, settings.window, settings.options), True)
     serve = functools.partial(settings.serve, request, forward)
     return hf_heads.run(model, serve, batch, request, inputs)
+
+
+def _recurrent(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    ours = hf_attention.handed(type(layer).__name__, kwargs)
+    kwargs.pop(NAME, None)
+    return hf_recurrent.forward(layer, ours.split, *args, **kwargs)
 
 
 def _check_group(settings: _Settings, split: Split) -> None:

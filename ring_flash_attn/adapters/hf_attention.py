@@ -1,91 +1,74 @@
-"""Our entries in transformers' registries of attention functions and masks."""
+"""Our entry in transformers' registry of attention functions."""
 
+import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.masking_utils import causal_mask_function
 
 from ..api import attention
 from ..planning.mask import Mask
 from ..training.split import Split
 from .hf_limits import check_layer_arguments
+from .hf_masks import Band, Rule, mask_for
 
 # Of the entries, and of the keyword argument that holds a call's `Attention`. With "flash" in it,
 # transformers would look for flash-attn.
 NAME = "context_parallel"
+running = threading.local()  # For the few families whose layers drop their keyword arguments.
 
 
 class Attention:
     """Opaque, so that wrappers which walk a layer's arguments leave it alone."""
 
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
-        self.attend = attend
+    def __init__(
+        self, attend: Callable[..., Tensor], positions: Tensor, split: Split | None = None
+    ) -> None:
+        self.attend, self.positions, self.split = attend, positions, split
+        self._masks: dict[Any, Mask] = {}
+
+    def visible(self, rule: Rule, layer: str) -> dict[str, Any]:
+        """The arguments of `attention` that say what a token sees."""
+        band, split = rule.band, self.split
+        if band and (split is None or split.mask is None):
+            return {"causal": band.causal, "window": band.window}
+        if split is None:
+            raise ValueError(
+                f"{layer} has a mask that is no window, which call_with cannot pass on"
+            )
+        if band and band.causal:
+            left, longest = band.window[0], split.longest_row
+            if left < 0 or (longest is not None and longest <= left + 1):
+                return {"mask": split.mask}
+        if split.longest_row is not None:
+            what = f"a sliding_window of {band.window[0] + 1}" if band and band.causal else "a mask"
+            raise ValueError(
+                f"a layer has {what}, which cannot be counted along rows of up to "
+                f"{split.longest_row} tokens that share their prefixes; pass share_prefixes=False"
+            )
+        if (key := band or rule.function) not in self._masks:
+            self._masks[key] = mask_for(key, split.pack, layer)
+        return {"mask": self._masks[key]}
 
 
-def across(split: Split, size: int | None, options: dict[str, Any]) -> Attention:
+def across(split: Split, positions: Tensor, size: int | None, options: dict[str, Any]) -> Attention:
     """Attention over a batch's ranks. `size` is that of the model's sliding window."""
-    layout, group, mask, longest = split.layout, split.transport, split.mask, split.longest_row
-    masks = {-1: mask}  # By how far a layer sees to the left. Made here, outside compiled layers.
-    if mask is not None and size:
-        if longest is None:
-            masks[size - 1] = mask & Mask.window(layout.cu_seqlens, size - 1, 0)
-        elif longest <= size:
-            masks[size - 1] = mask
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, **layers: Any) -> Tensor:
-        if mask is not None:
-            left = layers["window"][0]
-            if left not in masks:
-                raise ValueError(
-                    f"a layer has a sliding_window of {left + 1}, which cannot be counted along "
-                    f"rows of up to {longest} tokens that share their prefixes; "
-                    "pass share_prefixes=False"
-                )
-            layers |= {"mask": masks[left], "causal": False, "window": (-1, -1)}
-        return attention(q, k, v, layout, group=group, **options, **layers)
-
-    return Attention(attend)
+    attend = partial(attention, layout=split.layout, group=split.transport, **options)
+    found = Attention(attend, positions, split)
+    if size and split.pack.seen is not None:  # Made here, outside compiled layers.
+        found.visible(Rule(Band(True, (size - 1, -1))), "")
+    return found
 
 
-class _Mask:
-    """What a layer's mask would have said. Some families state their window nowhere else."""
-
-    def __init__(self, window: int | None, refusal: str) -> None:
-        self.window, self.refusal = window, refusal
-
-    def __radd__(self, _: Tensor) -> NoReturn:
+def handed(layer: str, kwargs: dict[str, Any]) -> Attention:
+    if (found := kwargs.get(NAME) or getattr(running, "attention", None)) is None:
         raise ValueError(
-            "the model adds the mask to scores of its own, outside transformers' "
-            "AttentionInterface, so it cannot be sharded; use another model"
+            f"{layer} was not handed the batch's layout, so it cannot be sharded; "
+            "use a model that passes its keyword arguments on to attention"
         )
-
-
-def describe_mask(
-    *, mask_function: Any, config: Any, local_size: int | None = None, **kwargs: Any
-) -> _Mask:
-    # A model may make masks that none of its layers uses, so only the layer can refuse one.
-    if "allow_is_bidirectional_skip" in kwargs:
-        return _Mask(None, "a bidirectional mask")
-    if mask_function is causal_mask_function:
-        return _Mask(None, "")
-    if local_size is None or kwargs.get("use_vmap") or mask_function.__name__ != "and_mask":
-        return _Mask(None, "a mask with an overlay")
-    if local_size == getattr(config, "attention_chunk_size", None):
-        return _Mask(None, "chunked attention (attention_chunk_size)")
-    return _Mask(local_size, "")
-
-
-def is_plain(mask: Any, decoder: str) -> bool:
-    """Whether a decoder's mask says no more than the batch does. A dict holds its layers' masks."""
-    if isinstance(mask, _Mask) and not (mask.refusal or mask.window):
-        return True
-    if isinstance(mask, _Mask) or (isinstance(mask, Tensor) and mask.dim() != 2):
-        raise ValueError(
-            f"{decoder} is handed a mask that is not just causal, which cannot be sharded; "
-            "use another model, or its language model alone"
-        )
-    return not isinstance(mask, dict)
+    return found
 
 
 def attend(
@@ -102,26 +85,32 @@ def attend(
 ) -> tuple[Tensor, None]:
     layer = type(module).__name__
     check_layer_arguments(layer, kwargs)
-    if NAME not in kwargs:
+    ours = handed(layer, kwargs)
+    if not isinstance(rule := attention_mask, Rule):
         raise ValueError(
-            f"{layer} was not handed the batch's layout, so it cannot be sharded; "
-            "use a model that passes its keyword arguments on to attention"
+            f"{layer} has a mask of its own, which cannot be sharded; use another model"
         )
-    mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, "a mask of its own")
-    if refusal := "bidirectional attention" if kwargs.get("is_causal") is False else mask.refusal:
-        raise ValueError(
-            f"{layer} has {refusal}, which cannot be sharded; "
-            "use a model whose attention is causal, with or without a sliding window"
-        )
-    out = kwargs[NAME].attend(
+    if kwargs.get("is_causal") is False and rule.band and rule.band.causal:
+        raise ValueError(f"{layer} is bidirectional, but its mask is causal; leave out is_causal")
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _rescaled(module, query, ours.positions)
+    out = ours.attend(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        causal=True,
-        window=(-1 if mask.window is None else mask.window - 1, -1),
+        **ours.visible(rule, layer),
         scale=scaling,
         softcap=softcap or 0.0,
         sinks=s_aux,
         dropout_p=dropout,
     )
     return out, None
+
+
+def _rescaled(layer: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 has scaled its queries by their places in the shard."""
+    places = torch.arange(query.shape[2], device=query.device)
+    due, done = (
+        1 + layer.attn_scale * ((x + 1) // layer.floor_scale).log1p() for x in (positions, places)
+    )
+    return (query * (due / done)[:, None, :, None]).to(query.dtype)

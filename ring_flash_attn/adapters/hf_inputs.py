@@ -34,6 +34,10 @@ def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBat
         ids, device = _ids(inputs)
         hf_limits.check_ids(model, ids)
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if (
+            isinstance(positions, Tensor) and positions.dim() == 3
+        ):  # The text's come before 3-D ones.
+            positions = positions[0] if len(positions) == 4 else None
         edges = packing.collated_edges(collated, None, positions)
         if positions is None and (edges is None or mask is not None):
             positions = _default_positions(model, ids, mask)

@@ -9,13 +9,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from .hf_recurrent import is_recurrent
+
 RELEASES = ("4.57", "5.3", "5.17", "5.27")  # Those on which the sweep over all families has run.
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
+_RECURRENT_TYPES = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
 # Settings with which a token's result depends on more than its id, its position and attention.
 _SETTINGS = {
     "is_encoder_decoder": "cross-attention",
-    "decoder_layers": "the decoder of an encoder-decoder model",
-    "attn_temperature_tuning": "a scale that follows the place in the shard",
+    "trigram_input": "embeddings that take in their neighbours",
+    "token_dropout": "embeddings that are scaled by their whole row",
     "keep_window_size": "a learned mask",
 }
 # Tensors that reach a layer's attention function without bearing on its result.
@@ -104,6 +107,27 @@ def check_ids(model: Any, ids: Tensor) -> None:
             )
 
 
+@torch.compiler.assume_constant_result
+def takes_positions(module: Any) -> bool:
+    return (
+        module is not None and "position_ids" in inspect.signature(type(module).forward).parameters
+    )
+
+
+def check_self_attention(inputs: dict[str, Any]) -> None:
+    for name in ("encoder_hidden_states", "cross_attention_states"):
+        if inputs.get(name) is not None:
+            raise ValueError(f"{name} is given, but cross-attention is not sharded; leave it out")
+
+
+@torch.compiler.assume_constant_result
+def counts_own_positions(decoder: Any) -> bool:
+    count = getattr(
+        getattr(decoder, "embeddings", None), "create_position_ids_from_input_ids", None
+    )
+    return count is not None and "padding_idx" in inspect.signature(count).parameters
+
+
 def follows_length(module: nn.Module) -> bool:
     """Whether it is a RoPE whose frequencies depend on the last position that it is given."""
     kinds = getattr(module, "rope_type", None)
@@ -151,24 +175,32 @@ def _obstacles(model: Any) -> Iterator[str]:
     if not model._can_set_attn_implementation():
         yield "attention code of its own, outside transformers' AttentionInterface"
     names = (f"{name} {type(x).__name__}".lower() for name, x in decoder.named_modules())
+    recurrent = [x for x in decoder.modules() if is_recurrent(x)]
     if not any("attention" in name or "attn" in name for name in names):
-        yield "no attention layers"
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+        yield from ["no attention layers"] * (not recurrent)
+    elif not (
+        takes_positions(decoder) or takes_positions(getattr(decoder, "embed_positions", None))
+    ):
         yield "no position_ids"
     if inspect.getfullargspec(inspect.unwrap(type(decoder).forward)).varkw is None:
         yield "a decoder that takes no further keyword arguments"
-    if getattr(model, "_is_stateful", False):
-        yield "recurrent layers"
+    if getattr(model, "_is_stateful", False) and not recurrent:
+        yield "recurrent layers of another kind than delta nets, Mamba and convolutions"
+    if getattr(decoder, "pooler", None) is not None and not hasattr(decoder, "encoder"):
+        yield "a pooler inside its stack of layers"
     for kind in getattr(config, "layer_types", None) or ():
-        if kind not in _LAYER_TYPES:
+        if kind not in _LAYER_TYPES and not (recurrent and kind in _RECURRENT_TYPES):
             yield f"{kind} layers"
     for name, meaning in _SETTINGS.items():
         if getattr(model.config, name, False) or getattr(config, name, False):
             yield f"{meaning} ({name})"
-    for module in model.modules():
-        if isinstance(module, nn.Conv1d):
-            yield "convolutional layers"
-        if hasattr(module, "create_position_ids_from_input_ids"):
+    known = {child for layer in recurrent for child in layer.children()}
+    for module in decoder.modules():
+        if isinstance(module, nn.Conv1d) and module not in known:
+            yield "convolutional layers that transformers' causal_conv1d_forward does not run"
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        counts = code and "create_position_ids_from_input_ids" in code.co_names
+        if counts and not counts_own_positions(decoder):
             yield "positions that do not count from 0"
         if getattr(module, "is_kv_shared_layer", False):
             if "shared_kv_states" not in inspect.signature(module.forward).parameters:

@@ -158,6 +158,7 @@ class _GroupsAsProcesses(Accelerator):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         try:
             recursively_apply(lambda x: x, input_data, error_on_other_type=True)
+            use_gather_object &= self.groups[_DATA].size() > 1  # One process keeps its tensors.
         except TypeError:
             use_gather_object = True
         if use_gather_object and self.groups[_CONTEXT].get_local_rank():

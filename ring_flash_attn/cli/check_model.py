@@ -72,6 +72,8 @@ def random_batch(model: Any, lengths: Sequence[int], side: str = "right") -> dic
         batch["labels"] = ids[:, 0] % count if count > 1 else torch.linspace(0, 1, len(ids))
     elif name.endswith("ForTokenClassification"):
         batch["labels"] = (ids % model.config.num_labels).where(real, -100)
+    elif name.endswith("ForMaskedLM"):
+        batch["labels"] = ids.where(real, -100)
     elif model.can_generate():
         batch["labels"] = ids.where(real & (places > 0), -100)
     return {name: x.to(model.device) for name, x in batch.items()}

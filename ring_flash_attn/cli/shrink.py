@@ -4,19 +4,22 @@ from typing import Any
 
 # Windows and trained lengths shrink too, so that a short row goes past them.
 _SMALL = {
-    64: "vocab_size vocab_size_per_layer_input",
+    64: "vocab_size vocab_size_per_layer_input decoder_vocab_size mamba_d_ssm",
     32: "hidden_size intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim word_embed_proj_dim "
     "n_embd n_inner d_model embedding_size dense_intermediate_size intermediate_size_mlp",
     16: "head_dim qk_rope_head_dim global_head_dim swa_head_dim qk_nope_head_dim v_head_dim "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "expert_ffn_hidden_size",
+    "expert_ffn_hidden_size linear_head_dim linear_key_head_dim linear_value_head_dim "
+    "mamba_d_head mamba_head_dim mamba_headdim mamba_d_state ssm_state_size mamba_chunk_size",
     8: "rotary_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input "
     "original_max_position_embeddings",
     5: "sliding_window",
-    4: "n_routed_experts num_experts num_local_experts moe_num_experts zero_expert_num",
+    4: "n_routed_experts num_experts num_local_experts moe_num_experts zero_expert_num "
+    "mamba_n_heads n_mamba_heads mamba_num_heads linear_num_heads linear_num_value_heads",
     2: "num_attention_heads num_key_value_heads num_global_key_value_heads n_head n_heads "
-    "decoder_attention_heads num_experts_per_tok moe_topk moe_k top_k_experts eos_token_id",
-    1: "n_group topk_group bos_token_id",
+    "decoder_attention_heads num_experts_per_tok moe_topk moe_k top_k_experts eos_token_id "
+    "num_experts_per_token linear_num_key_heads n_groups",
+    1: "n_group num_expert_group topk_group n_shared_experts bos_token_id",
     0: "pad_token_id",
     0.2: "initializer_range",  # Large, so that attention is far from uniform.
 }
@@ -32,7 +35,7 @@ def shrunken(config: Any) -> Any:
 
 def _shrunken(settings: dict[str, Any]) -> dict[str, Any]:
     depth = next((settings[name] for name in _DEPTHS if isinstance(settings.get(name), int)), 0)
-    kinds = settings.get("layer_types") or []
+    kinds = settings.get("layer_types") or settings.get("layers_block_type") or []
     layers = max([4, *(kinds.index(kind) + 1 for kind in kinds)])
     shared = layers if settings.get("num_kv_shared_layers") else 0
     layers = min(depth, layers + shared)

@@ -51,7 +51,8 @@ def pack_rows(
         given = read_rows("position_ids", position_ids, ids.shape, (1, ids.shape[1]))
         positions[:] = np.broadcast_to(given, ids.shape).take(place)
         if cu_seqlens is None:
-            starts = np.flatnonzero(seen)[1:][np.diff(positions[seen]) <= 0]
+            falls = (np.diff(positions[seen]) <= 0) & (np.diff(place[seen] // ids.shape[1]) == 0)
+            starts = np.flatnonzero(seen)[1:][falls]
             boundaries = np.union1d(boundaries, starts)
 
     packed[:], targets[:-1] = ids.take(place), labels.take(place[1:])
@@ -78,13 +79,17 @@ def mask_of(pack: Pack) -> Mask | None:
     """None if each document is causal, and no more."""
     if pack.parents is not None:
         return Mask.tree(pack.boundaries, pack.parents)
-    if pack.seen is None:
-        return None
-    edges = np.union1d(pack.boundaries, np.flatnonzero(np.diff(pack.seen)) + 1)
-    start, stop = (x[pack.seen[edges[:-1]]] for x in (edges[:-1], edges[1:]))
-    end = pack.boundaries[pack.boundaries.searchsorted(stop)]  # Of each stretch's document.
-    causal = Mask.causal(pack.boundaries)
-    return causal & Mask.from_ranges(causal.shape, np.stack([start, end, start, stop], 1))
+    return None if pack.seen is None else Mask.causal(pack.boundaries) & unpadded(pack)
+
+
+def unpadded(pack: Pack) -> Mask:
+    """Each token sees all of its document but the padding."""
+    seen: Any = pack.seen
+    edges = np.union1d(pack.boundaries, np.flatnonzero(np.diff(seen)) + 1)
+    start, stop = (x[seen[edges[:-1]]] for x in (edges[:-1], edges[1:]))
+    document = pack.boundaries.searchsorted(stop)
+    rows = pack.boundaries[document - 1], pack.boundaries[document]
+    return Mask.from_ranges((len(seen), len(seen)), np.stack([*rows, start, stop], 1))
 
 
 def check_targets(targets: Array) -> None:

@@ -1,6 +1,8 @@
 """`parallelize` on tiny random models, against eager attention in one process."""
 
 import copy
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -154,7 +156,7 @@ def test_a_model_that_was_not_parallelized_cannot_take_a_shard(family):
         ({"logits_to_keep": 1}, "logits_to_keep would take this rank's shard .* whole batch"),
         ({"position_bias": torch.ones(1, 4, 23, 23)}, "passes position_bias"),
         ({"output_attentions": True}, "output_attentions"),
-        ({"is_causal": False}, "bidirectional"),
+        ({"encoder_hidden_states": torch.ones(1, 4, 32)}, "cross-attention is not sharded"),
     ],
 )
 def test_an_argument_that_a_shard_cannot_honour_is_refused(extra, message):
@@ -165,12 +167,10 @@ def test_an_argument_that_a_shard_cannot_honour_is_refused(extra, message):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama4_text", {}, "chunked_attention layers"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "convolutional layers"),
+        ("deepseek_v32", {}, "indexed_attention layers"),
+        ("recurrent_gemma", {}, "convolutional layers"),
         ("bloom", {}, "attention code of its own"),
         ("doge", {}, "a learned mask"),
-        ("roberta", {"is_decoder": True}, "positions that do not count from 0|code of its own"),
-        ("bart", {}, "encoder-decoder"),
     ],
 )
 def test_a_model_that_cannot_be_sharded_is_refused_by_name(family, changes, message):
@@ -181,9 +181,20 @@ def test_a_model_that_cannot_be_sharded_is_refused_by_name(family, changes, mess
     assert model.config._attn_implementation in ("eager", "sdpa")
 
 
-def test_a_model_that_looks_ahead_is_refused():
-    model = parallelize(build("gemma3_text", use_bidirectional_attention=True))
-    with pytest.raises(ValueError, match=r"overlay|bidirectional"):
+def test_a_model_may_look_ahead():
+    model, ids = build("gemma3_text", use_bidirectional_attention=True), DOCUMENTS[0][None]
+    expected = model(ids).logits
+    torch.testing.assert_close(
+        parallelize(model)(**shard_batch(ids).inputs).logits, expected, atol=1e-4, rtol=0
+    )
+
+
+def test_a_mask_that_cannot_be_read_is_refused(monkeypatch):
+    model = parallelize(build())
+    module = sys.modules[type(model).__module__]
+    strided = partial(module.create_causal_mask, and_mask_function=lambda *at: at[3] % 2 == 0)
+    monkeypatch.setattr(module, "create_causal_mask", strided)
+    with pytest.raises(ValueError, match="LlamaAttention has a mask with an overlay"):
         model(**shard_batch(DOCUMENTS[0][None]).inputs)
 
 

@@ -4,6 +4,7 @@ The pretrained model comes from the hub, or from the folder or name in RING_FLAS
 """
 
 import contextlib
+import copy
 import os
 from pathlib import Path
 
@@ -67,22 +68,69 @@ def test_a_pretrained_model_trains_as_in_one_process(tmp_path):
             assert drift[0] < 1e-4 and error < 1e-4 and drift.max() < 1e-3
 
 
+def _encoded(group):
+    name = "google-bert/bert-base-uncased"
+    words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+    texts = [" ".join(words[start:stop]) for start, stop in ((0, 150), (150, 190))]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForMaskedLM.from_pretrained(name, attn_implementation="eager")
+    labels = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
+    return check_model.compare(model, {**batch, "labels": labels}, group)
+
+
+@pytest.mark.timeout(3600)
+def test_a_pretrained_encoder_matches_one_process_on_padded_text():
+    with contextlib.closing(Pool(3, timeout=600)) as pool:
+        print(errors := pool.run(3, _encoded))
+    assert all(error < 1e-4 for found in errors for error in found.values())
+
+
 HEADS = {
     "CAUSAL_LM": "CausalLM",
     "SEQUENCE_CLASSIFICATION": "SequenceClassification",
     "TOKEN_CLASSIFICATION": "TokenClassification",
     "QUESTION_ANSWERING": "QuestionAnswering",
+    "MASKED_LM": "MaskedLM",
     "IMAGE_TEXT_TO_TEXT": "ImageTextToText",  # On text alone.
 }
 
 
+# Where a family's defaults make no model, or none that has every kind of its layers.
+TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+DEFAULTS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [3, 3, 2],
+            }
+        }
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 32},
+    "dory": {"num_hidden_layers": 2, "n_input_layers": 1, "n_output_layers": 0},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16},
+    "granitemoehybrid": TWO_KINDS,
+    "jamba": {"attn_layer_offset": 1},
+    "lfm2": TWO_KINDS | {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": TWO_KINDS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"hidden_size": 32, "num_heads": 4, "head_dim": 16},
+    "zamba2": {"hidden_size": 32, "n_mamba_heads": 4, "num_attention_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+}
+SMALL = {"mimo_v2_flash": {"num_attention_heads": 4}}
+
+
 def small_model(family, head):
-    default = transformers.CONFIG_MAPPING[family]()
+    default = transformers.CONFIG_MAPPING[family](**copy.deepcopy(DEFAULTS.get(family, {})))
     if head == "CAUSAL_LM" and hasattr(default, "is_decoder"):
         default.is_decoder = True
     if head == "CAUSAL_LM" and hasattr(default, "output_router_logits"):
         default.output_router_logits, default.router_aux_loss_coef = True, 0.5
-    config = shrunken(default)
+    (config := shrunken(default)).update(SMALL.get(family, {}))
     make = getattr(transformers, f"AutoModelFor{HEADS[head]}").from_config
     with torch.device("meta"):
         if make(config).num_parameters() > 6e7:
