@@ -4,9 +4,10 @@ It does those queries for several heads in turn, so that one head's loads hide b
 head before. `bundles.py` says for how many.
 
 In bf16 each row's maximum is frozen as soon as every row has seen a key, which takes all rescaling
-out of the loop; bf16 has the exponent range for the larger weights. This is exact, since the
-frozen maximum is a real score and only overflow can hurt. A row that comes near overflow stores
-nothing, and the same program sweeps again for it with the usual running maximum.
+out of the loop; bf16 has the exponent range for the larger weights. The frozen maximum is a
+real score, so nothing underflows, though a row's largest weight is then rounded like the others. A
+row that comes near overflow stores nothing, and the same program sweeps again for it with the usual
+running maximum.
 """
 
 from typing import Any, NamedTuple
