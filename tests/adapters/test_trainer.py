@@ -97,9 +97,9 @@ def _losses(folder, size, **settings):
     [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
 )
 def test_fsdp_with_bf16_and_checkpointing_follows_one_process(device):
-    settings = {"model": WIDE, "max_steps": 6, "learning_rate": 0.01, "use_cpu": device == "cpu"}
+    settings = {"model": WIDE, "max_steps": 12, "learning_rate": 0.02, "use_cpu": device == "cpu"}
     expected = on_ranks(1, _losses, 0, device=device, **settings)[0]
-    assert expected[-1] < 0.98 * expected[0]
+    assert expected[-1] < 0.95 * expected[0]
     if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         settings["options"] = {"backend": "hopper"}
     settings |= FSDP | {"bf16": True, "gradient_checkpointing": True}
