@@ -1,6 +1,7 @@
 """What in a transformers model cannot be sharded by attention alone."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -170,12 +171,18 @@ def _embeddings(model: Any) -> Any:
         return None
 
 
+def _uses_the_registry(decoder: Any) -> bool:
+    files = {kind.__module__ for x in decoder.modules() for kind in type(x).__mro__}
+    files -= {transformers.PreTrainedModel.__module__}
+    return any(hasattr(sys.modules.get(name), "ALL_ATTENTION_FUNCTIONS") for name in files)
+
+
 def _obstacles(model: Any) -> Iterator[str]:
     config, decoder = model.config.get_text_config(), levels(model)[-1]
-    if not model._can_set_attn_implementation():
+    recurrent = [x for x in decoder.modules() if is_recurrent(x)]
+    if not (model._can_set_attn_implementation() and (recurrent or _uses_the_registry(decoder))):
         yield "attention code of its own, outside transformers' AttentionInterface"
     names = (f"{name} {type(x).__name__}".lower() for name, x in decoder.named_modules())
-    recurrent = [x for x in decoder.modules() if is_recurrent(x)]
     if not any("attention" in name or "attn" in name for name in names):
         yield from ["no attention layers"] * (not recurrent)
     elif not (
@@ -202,6 +209,8 @@ def _obstacles(model: Any) -> Iterator[str]:
         counts = code and "create_position_ids_from_input_ids" in code.co_names
         if counts and not counts_own_positions(decoder):
             yield "positions that do not count from 0"
+        if "indexer" in module._modules:
+            yield "indexed_attention layers"
         if getattr(module, "is_kv_shared_layer", False):
             if "shared_kv_states" not in inspect.signature(module.forward).parameters:
                 yield "layers that share K/V through the cache, in this release of transformers"

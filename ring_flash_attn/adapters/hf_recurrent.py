@@ -126,7 +126,8 @@ def is_recurrent(module: nn.Module) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     names = set(code.co_names if code else ()) - {"chunk_size"}
     others = (x for x in names - _FUNCTIONS.keys() if "scan" in x or x.startswith("chunk_"))
-    return bool(names & _FUNCTIONS.keys()) and not any(others)
+    # Before transformers 5.27 the convolution went by other names.
+    return "causal_conv1d_forward" in names and not any(others)
 
 
 @eager

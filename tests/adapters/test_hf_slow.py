@@ -136,7 +136,9 @@ def small_model(family, head):
         if make(config).num_parameters() > 6e7:
             raise MemoryError
     torch.manual_seed(0)
-    return make(config, attn_implementation="eager").float().eval()
+    # These pool from padding that sees nothing, which eager attention lets see everything.
+    plain = "sdpa" if family in ("ultrabert", "ultravbert") else "eager"
+    return make(config, attn_implementation=plain).float().eval()
 
 
 @torch.no_grad()
