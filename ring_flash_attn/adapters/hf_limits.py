@@ -192,7 +192,7 @@ def _obstacles(model: Any) -> Iterator[str]:
     if inspect.getfullargspec(inspect.unwrap(type(decoder).forward)).varkw is None:
         yield "a decoder that takes no further keyword arguments"
     if getattr(model, "_is_stateful", False) and not recurrent:
-        yield "recurrent layers of another kind than delta nets, Mamba and convolutions"
+        yield "recurrent layers (delta nets, Mamba and convolutions work, with transformers 5.27)"
     if getattr(decoder, "pooler", None) is not None and not hasattr(decoder, "encoder"):
         yield "a pooler inside its stack of layers"
     for kind in getattr(config, "layer_types", None) or ():
