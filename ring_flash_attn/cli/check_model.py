@@ -48,8 +48,8 @@ def main(args: argparse.Namespace) -> int:
         passed = all(error <= TOLERANCE for errors in ranks for error in errors.values())
         if dist.get_rank() == 0:
             lengths = batch["attention_mask"].sum(1).tolist()
-            report = {"model": type(model).__name__, "documents": lengths, "ranks": ranks}
-            report |= {"passed": passed}
+            report: dict[str, Any] = {"model": type(model).__name__, "documents": lengths}
+            report |= {"ranks": ranks, "passed": passed}
             print(json.dumps(report) if args.json else _as_text(report), flush=True)
     return 0 if passed else 1
 
