@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..planning.spec import accum_dtype
+from ..runtime.call import is_dtensor
 
 Head = Callable[[Tensor], Tensor]
 
@@ -21,7 +22,7 @@ _LOGITS_IN_A_CHUNK = 2**28  # At the peak each takes 10 bytes: one bf16 and two 
 
 def from_logits(logits: Tensor, labels: Tensor) -> Tensor:
     """`[tokens]` from `[tokens, vocabulary]`, with 0 where the label is -100."""
-    if _is_dtensor(logits):
+    if is_dtensor(logits):
         return _from_shards(logits, labels)
     return -F.cross_entropy(logits.to(accum_dtype(logits.dtype)), labels, reduction="none")
 
@@ -37,7 +38,7 @@ def from_hidden(hidden: Tensor, labels: Tensor, head: Head, largest_label: int) 
 
     def one_chunk(project: Head, rows: Tensor, targets: Tensor, known: list[Tensor]) -> Tensor:
         check_vocabulary(logits := own(project, rows), largest_label)
-        if _is_dtensor(logits):
+        if is_dtensor(logits):
             return _from_shards(logits, targets)
         return _LogProbs.apply(logits, targets[:, None], known)
 
@@ -102,10 +103,6 @@ class _LogProbs(torch.autograd.Function):
         # The label's own entry is p - 1, which would cancel if p were rounded first.
         probs.scatter_(1, labels, log_probs.expm1().to(probs.dtype))
         return probs.mul_(-grad[:, None]).to(logits.dtype), None, None
-
-
-def _is_dtensor(x: Tensor) -> bool:
-    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def _from_shards(logits: Any, labels: Tensor) -> Tensor:
