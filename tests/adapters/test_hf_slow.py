@@ -151,7 +151,8 @@ def _errors_on_a_shard(model, batch, group):
         found = {"logits": shard.log_probs(hf.parallelize(model, group)(**shard.inputs).logits)}
     except ValueError:  # It needs the whole batch.
         return {}
-    head = getattr(model, "cls", None) or model.get_output_embeddings()  # BERT's has two layers.
+    heads = (x.get_output_embeddings() for x in hf_limits.levels(model))
+    head = getattr(model, "cls", None) or next(filter(None, heads))  # BERT's has two layers.
     found["head"] = shard.log_probs(decoder(**shard.inputs)[0], head=head)
     return {name: float((x[:, 1:] - exact).abs().max() / -exact.min()) for name, x in found.items()}
 
