@@ -158,7 +158,7 @@ def _longest_shards(folder):
         with mock.patch.object(hf_attention, "attention", wraps=hf_attention.attention) as spy:
             work()
         assert spy.called
-        return {q.shape[1] / layout.num_tokens for (q, _, _, layout), _ in spy.call_args_list}
+        return {x.args[0].shape[1] / x.kwargs["layout"].num_tokens for x in spy.call_args_list}
 
     shares = tokens(lambda: trainers.make(folder, "DPOTrainer", 2, precompute_ref_log_probs=True))
     dpo = trainers.make(folder, "DPOTrainer", 2, max_steps=1)
