@@ -95,7 +95,7 @@ def test_every_layout_passes_with_idle_ranks_a_batch_and_a_window(gloo):
         "--no-causal --window -1 2 --dtype fp32",
         gloo,
     )
-    assert len(checks) == 4
+    assert len(checks) == 5
     for check in checks:
         assert check["shapes"]["k"] == [2, 7, 1, 8]
         assert (check["causal"], check["window"], check["dtype"]) == (False, [-1, 2], "float32")

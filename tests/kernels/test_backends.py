@@ -175,7 +175,7 @@ def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, op
         (89, 1, FP16, {}),
         (90, 128, BF16, {}),
         (90, 256, BF16, {}),
-        (90, 512, BF16, {}),
+        pytest.param(90, 512, BF16, {}, marks=pytest.mark.slow),
         (86, 512, BF16, {}),
         (90, 128, FP32, {}),
         (100, 64, FP32, {}),

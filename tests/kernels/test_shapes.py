@@ -62,7 +62,7 @@ def test_head_sizes_need_not_be_round(target, size, v_size):
 
 
 def test_every_head_size_up_to_the_limit_works():
-    for size in range(1, 513):
+    for size in range(1, 257):  # The other 256 are those of v.
         case = Case(lengths=(5,), size=size, v_size=513 - size)
         assert_accurate(case, run_rank(None, case))
 

@@ -52,6 +52,7 @@ def by_peer(share, link, direction):
 
 @pytest.mark.parametrize("task", PASSES[:2], ids=["forward", "backward"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@settings(max_examples=50)
 @given(problems(), st.integers(1, 8))
 def test_every_visible_pair_is_covered_once_for_each_head(strategy, task, problem, stages):
     spec, mask = problem

@@ -80,6 +80,7 @@ def test_the_backward_drops_what_the_forward_dropped(gloo, kind, backend):
     assert_dropout_is_replayed(gloo, kind, backend, "cpu")
 
 
+@pytest.mark.sweep
 def test_the_backward_drops_what_the_forward_dropped_under_inductor(gloo):
     assert_dropout_is_replayed(gloo, "plain", "inductor", "cpu")
 

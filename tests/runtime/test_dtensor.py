@@ -42,7 +42,7 @@ def split_by_heads(_, case, compile):
 
 @pytest.mark.parametrize(
     ("batch", "compile"),
-    [(None, False), (3, False), pytest.param(3, True, marks=pytest.mark.sweep)],
+    [(None, False), (3, False), pytest.param(3, True, marks=pytest.mark.slow)],
 )
 def test_dtensors_that_are_split_by_heads_come_back_so(gloo, batch, compile):
     case = CASE.but(batch=batch)
