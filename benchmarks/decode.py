@@ -271,10 +271,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.005, help="to settle, and again to time")
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
     print(timing.describe_machine())
 
     bench = Bench(GRID + LONG)

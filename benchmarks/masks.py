@@ -104,10 +104,7 @@ def main() -> None:
     parser.add_argument("--autotune", action="store_true", help="tune FlexAttention: minutes more")
     parser.add_argument("--rounds", type=int, default=3)
     Links.add_arguments(parser)
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
 
     print(note := f"{TOKENS:,} tokens; {WORLD} ranks are replayed, at {args.link:g} GB/s.")
     print(timing.describe_machine(), end="\n\n")

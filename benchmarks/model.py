@@ -88,10 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--rounds", type=int, default=3)
     Links.add_arguments(parser)
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
     with torch.device("cuda"):
         config = Qwen3Config(vocab_size=WORDS, **SHAPE, **HEADS)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

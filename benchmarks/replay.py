@@ -135,10 +135,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     Links.add_arguments(parser)
     parser.add_argument("--trace", type=Path, help="a folder for a profile of each contestant")
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
     if args.peer:
         peers.check_folder(args.peer)
         print(f"{PEER} runs on {peers.kernels_of_peer()}")

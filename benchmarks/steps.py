@@ -131,10 +131,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", choices=range(WORLD), default=range(WORLD))
     parser.add_argument("--rounds", type=int, default=3)
     Links.add_arguments(parser)
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
     if args.peer:
         peers.check_folder(args.peer)
 

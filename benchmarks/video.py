@@ -94,10 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     Links.add_arguments(parser)
-    timing.add_outputs(parser)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    args = timing.parse_for_gpu(parser)
 
     found = measure("cuda", Links(args.link, args.through_nccl), args.rounds)
     print(note := f"One rank of {WORLD}, replayed, with links of {args.link:g} GB/s.")

@@ -133,6 +133,15 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=picture, metavar="FILE", help="a .png, .svg or .pdf")
 
 
+def parse_for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The arguments, with the outputs among them, of a benchmark that needs a GPU."""
+    add_outputs(parser)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    return args
+
+
 def describe_machine() -> str:
     return "; ".join(f"{name} {x}" for name, x in machine().items())
 
