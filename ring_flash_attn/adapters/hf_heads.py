@@ -20,6 +20,7 @@ from ..training.batch import ShardedBatch
 from ..training.head import LOGITS, Head, replaced
 from ..training.split import Split
 from .hf_decoder import Request
+from .hf_recurrent import names_in_forward
 
 Forward = Callable[[dict[str, Any]], Any]
 
@@ -62,7 +63,7 @@ def loss_is_sharded(model: Any, inputs: dict[str, Any]) -> bool:
         inputs.get("labels") is not None
         and inputs.get("skip_logits") is not False
         and _language_head(model) is not None
-        and "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
+        and "loss_function" in names_in_forward(model)
         and model.loss_function is ForCausalLMLoss
     )
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .hf_recurrent import is_recurrent
+from .hf_recurrent import is_recurrent, names_in_forward
 
 RELEASES = ("4.57", "5.3", "5.17", "5.27")  # Those on which the sweep over all families has run.
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
@@ -205,8 +205,7 @@ def _obstacles(model: Any) -> Iterator[str]:
     for module in decoder.modules():
         if isinstance(module, nn.Conv1d) and module not in known:
             yield "convolutional layers that transformers' causal_conv1d_forward does not run"
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        counts = code and "create_position_ids_from_input_ids" in code.co_names
+        counts = "create_position_ids_from_input_ids" in names_in_forward(module)
         if counts and not counts_own_positions(decoder):
             yield "positions that do not count from 0"
         if "indexer" in module._modules:

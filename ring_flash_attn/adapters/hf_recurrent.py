@@ -31,14 +31,15 @@ def _convolution(
 ) -> Tensor:
     """`x` is [1, channels, tokens]. Zeros between the documents keep them apart."""
     edges, gap = split.layout._boundaries, (conv.kernel_size[0] - 1) * conv.dilation[0]
-    spread = np.arange(edges[-1]) + gap * np.arange(len(edges) - 1).repeat(np.diff(edges))
 
     def whole(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         part = _Like(
             conv, weight=weight.flatten(0, 1), bias=None if bias is None else bias.flatten()
         )
-        flat, rows = x.flatten(1), upload(spread, x) if len(edges) > 2 else None
-        if rows is not None:
+        flat, rows = x.flatten(1), None
+        if len(edges) > 2:
+            spread = np.arange(edges[-1]) + gap * np.arange(len(edges) - 1).repeat(np.diff(edges))
+            rows = upload(spread, x)
             flat = flat.new_zeros(spread[-1] + 1, flat.shape[1]).index_copy_(0, rows, flat)
         found = own(part, flat.T[None], *args, **options)[0].T
         return (found if rows is None else found[rows]).reshape(x.shape)
@@ -121,10 +122,15 @@ _FUNCTIONS: dict[str, Function] = {
 }
 
 
+def names_in_forward(module: nn.Module) -> set[str]:
+    """The globals and attributes that its `forward` uses."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return set(code.co_names if code else ())
+
+
 def is_recurrent(module: nn.Module) -> bool:
     """Whether it mixes tokens through those functions, and through no others of their kind."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    names = set(code.co_names if code else ()) - {"chunk_size"}
+    names = names_in_forward(module) - {"chunk_size"}
     others = (x for x in names - _FUNCTIONS.keys() if "scan" in x or x.startswith("chunk_"))
     # Before transformers 5.27 the convolution went by other names.
     return "causal_conv1d_forward" in names and not any(others)
