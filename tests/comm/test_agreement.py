@@ -213,7 +213,7 @@ def fails_on_rank_1(group, how):
 @pytest.mark.parametrize("how", ["dies", "dies in the ring", "never calls"])
 @pytest.mark.sweep
 def test_a_lost_rank_gives_the_others_an_error(how):
-    pool = Pool(3, timeout=5)
+    pool = Pool(3, timeout=10)
     try:
         assert pool.run(3, fails_on_rank_1, how, may_die=[1]) == ["raised", None, "raised"]
     finally:

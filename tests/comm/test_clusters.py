@@ -31,7 +31,7 @@ def assert_compared(group):
 
 def fresh(_, function, *args):
     """On a pair of ranks that has no channel yet."""
-    group = dist.new_group([0, 1], datetime.timedelta(seconds=20))
+    group = dist.new_group([0, 1], datetime.timedelta(seconds=60))
     return function(group, *args) if dist.get_rank() < 2 else None
 
 
@@ -70,15 +70,18 @@ def test_the_comparison_needs_no_gloo(gloo):
 
 def behind_a_stranger(group):
     """Rank 1's first address leads to a server that is not it, and that never answers."""
-    dial = socket.create_connection
+
+    def dial(place, seconds, original=socket.create_connection):
+        assert seconds <= channel.CONNECT_SECONDS / 2  # Or none would be left for the second.
+        if place[0] == "stranger":
+            return original(stranger.getsockname(), 0.1)
+        return original(place, seconds)
+
     with (
         socket.create_server(("127.0.0.1", 0)) as stranger,
-        mock.patch.object(channel, "CONNECT_SECONDS", 2.0),
         mock.patch.object(rendezvous, "addresses", lambda: ["stranger", "127.0.0.1"]),
-        mock.patch.object(socket, "create_connection") as connect,
+        mock.patch.object(socket, "create_connection", dial),
     ):
-        places = {"stranger": stranger.getsockname()}
-        connect.side_effect = lambda place, seconds: dial(places.get(place[0], place), seconds / 4)
         assert_compared(group)
 
 

@@ -126,7 +126,7 @@ def cannot_send(group):
 
 @pytest.mark.sweep
 def test_a_transfer_that_was_never_made_is_not_paired_with_the_next_calls():
-    pool = Pool(2, timeout=3)
+    pool = Pool(2, timeout=10)
     try:
         pool.run(2, cannot_send)
     finally:

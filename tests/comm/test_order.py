@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ring_flash_attn
 from ring_flash_attn import Layout, gather
-from ring_flash_attn.comm import order
+from ring_flash_attn.comm import agreement, order
+from ring_flash_attn.comm.transport import transport_of
 from ring_flash_attn.runtime import run
 from ring_flash_attn.training import keep_attention, shard_batch
 from ring_flash_attn.zigzag_ring_flash_attn import ZigZagRingFlashAttnFunc
@@ -135,7 +136,8 @@ def two_threads(group):
 
     def execute(*args, original=run.execute):
         inside.set()
-        time.sleep(0.5)
+        while not agreement.state(transport_of(group))._crowded:  # Until the second thread waits.
+            time.sleep(0.01)
         original(*args)
 
     def call(layer):

@@ -1,6 +1,7 @@
 """A pool of real processes in one process group. Starting PyTorch is slow, so tests share it."""
 
 import datetime
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -85,6 +86,7 @@ def _fork_ranks(env, lifeline, pipes, *settings):
     importlib.import_module("torch._dynamo")
     if env.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
         _hasten_the_interpreter()
+    gc.freeze()  # Or each rank's first collection would copy every page of these imports.
     ranks = []
     for rank, pipe in enumerate(pipes):
         ranks.append(os.fork())
