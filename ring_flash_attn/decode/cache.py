@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from ..comm.agreement import Fields, agreed
-from ..comm.transport import Transport, transport_of
+from ..comm.transport import transport_of
 from ..kernels.decode import Share
 from ..kernels.tables import capturing
-from ..planning.boundaries import Array, Integers, integer_array
+from ..planning.boundaries import Array, Integers
 from ..planning.eager import eager
-from ..planning.layout import Layout, check_length
-from ..planning.limits import MAX_CACHE_ROWS, is_integer
+from ..planning.layout import Layout
 from ..planning.mask import Window
-from ..runtime.call import Arguments, Sharding, autocast
-from ..runtime.shards import check_world
-from ..runtime.validate import check_heads, check_types, validate
-from .checks import autocast_to, check_integers, read_inputs
-from .rows import Deal, allocate, written
+from ..runtime.call import Arguments, Sharding
+from ..runtime.validate import validate
+from . import checks
+from .checks import autocast_to, read_inputs
+from .rows import Rows, turn_lengths, upload
 from .step import Options, step
 from .turn import Turn
 
@@ -46,24 +45,22 @@ class ShardedKVCache:
         self._transport = transport = transport_of(group)
 
         def prepare() -> tuple[torch.device, Fields]:
-            (keys, values), fields = _validate(k, v, layout, capacity, transport)
-            self._fill(keys, values, layout, capacity)
+            (keys, values), fields = checks.read_prompt(k, v, layout, capacity, transport)
+            self._fill(keys, values, layout, int(capacity))
             return keys.device, fields
 
         agreed(transport, True, prepare, transport.connect)
 
     def _fill(self, k: Tensor, v: Tensor, layout: Layout, capacity: int) -> None:
-        count, self._capacity = len(k) * (len(layout._boundaries) - 1), int(capacity)
-        nothing = np.zeros((count, 0), np.int64), np.zeros(count, np.int64)
-        deal = Deal.of(*nothing, layout, self._transport.rank, self._capacity)
-        self._k, self._v = (written(allocate(x, count, 0), deal, x) for x in (k, v))
+        count = len(k) * (len(layout._boundaries) - 1)
+        empty, lengths = Rows.empty(k, v, count, capacity), turn_lengths(layout, count)
+        self._rows = empty.with_turn(k, v, layout, self._transport.rank, 0 * lengths)
         with torch.inference_mode(False):  # Else only that mode could append.
-            self._positions = torch.tensor(deal.positions, device=k.device)
-            self._lengths = torch.tensor(deal.lengths, device=k.device)
+            self._lengths = upload(lengths, k).clone()
+        self._host_lengths: Array | None = lengths  # None once a graph can change them unseen.
         self._sequences = torch.arange(count, device=k.device)[:, None]
-        self._known: Array | None = deal.lengths  # None once a graph can change them unseen.
         self._captured = False
-        self._reaches: dict[tuple[int, Window], Tensor] = {}
+        self._offsets: dict[tuple[int, Window], Tensor] = {}
 
     @property
     def lengths(self) -> Tensor:
@@ -77,28 +74,28 @@ class ShardedKVCache:
         Raises:
             ValueError: If they do not fit, in shape or in number. The cache is then unchanged.
         """
-        k, v = (autocast_to(self._k.dtype, x) for x in read_inputs(Arguments(), k=k, v=v))
-        check_types(**{"the cache": self._k, "k": k, "v": v})
-        tokens = k.shape[1] if k.dim() == 4 else "tokens"
-        for name, x, rows in (("k", k, self._k), ("v", v, self._v)):
-            if x.shape != (shape := (len(rows), tokens, *rows.shape[2:])):
-                raise ValueError(
-                    f"{name} has shape {tuple(x.shape)}; pass [{', '.join(map(str, shape))}]: "
-                    "the new tokens of every sequence, whole on every rank"
-                )
+        rows = self._rows
+        k, v = (autocast_to(rows.k.dtype, x) for x in read_inputs(Arguments(), k=k, v=v))
+        leading = len(rows.k), k.shape[1] if k.dim() == 4 else "tokens"
+        what = "the new tokens of every sequence, whole on every rank"
+        checks.check_new_tokens(k, v, rows, leading, what)
         count, captured = k.shape[1], self._capturing()
-        self._check_room(np.zeros(1, np.int64) if captured else self._read(), count)
+        held = np.zeros(1, np.int64) if captured else self._read_lengths()
+        checks.check_room(held, count, rows.capacity)
+
         position = self._lengths[:, None]
         if count != 1:
             position = position + torch.arange(count, device=k.device)
-        position = position.clamp(max=self._capacity)
-        # Another rank's token lands on the row of a later one, so it must not race with that.
-        row = torch.searchsorted(self._positions, position)
+        position = position.clamp(max=rows.capacity)
+        # For a token that another rank keeps, the search finds this rank's next row. To write
+        # there is harmless, unless that row's own token comes in the same call. So where there
+        # are several tokens, other ranks' go to the last row, which is spare.
+        row = torch.searchsorted(rows.positions, position)
         if count != 1:
-            row.masked_fill_(self._positions.gather(1, row) != position, self._k.shape[1] - 1)
-        self._k[self._sequences, row], self._v[self._sequences, row] = k, v
+            row.masked_fill_(rows.positions.gather(1, row) != position, rows.k.shape[1] - 1)
+        rows.k[self._sequences, row], rows.v[self._sequences, row] = k, v
         self._lengths += count
-        self._known = None if captured or self._known is None else self._known + count
+        self._host_lengths = None if captured or self._host_lengths is None else held + count
 
     @eager
     def truncate(self, lengths: Integers) -> None:
@@ -109,27 +106,16 @@ class ShardedKVCache:
         """
         if self._capturing():
             (kept,) = read_inputs(Arguments(), lengths=lengths)
-            check_integers("lengths", kept, 1, self._k)
-            self._known = None
+            checks.check_integers("lengths", kept, 1, self._lengths)
+            self._host_lengths = None
         else:
-            if isinstance(lengths, Tensor) and lengths.is_cuda:  # Afresh: a graph may refill it.
-                lengths = lengths.cpu()
-            wanted, held = integer_array(lengths, "lengths"), self._read()
-            if len(wanted) != len(held):
-                raise ValueError(
-                    f"lengths has {len(wanted)} entries, but the cache holds {len(held)} "
-                    "sequences; pass the tokens to keep of each"
-                )
-            if (bad := np.flatnonzero((wanted < 0) | (wanted > held))).size:
-                raise ValueError(
-                    f"lengths[{bad[0]}] is {wanted[bad[0]]}; pass the tokens to keep, from 0 to "
-                    f"the {held[bad[0]]} that the sequence has"
-                )
-            kept = torch.from_numpy(wanted).to(self._k.device)
-            self._known = None if self._known is None else wanted
+            wanted = checks.read_kept(lengths, self._read_lengths())
+            kept = upload(wanted, self._lengths)
+            self._host_lengths = None if self._host_lengths is None else wanted
         # A replay cannot raise. So the sequence counts as overfilled, and its results are NaN.
-        broken = (kept < 0) | (kept > self._lengths) | (self._lengths > self._capacity)
-        self._lengths.copy_(kept.masked_fill(broken, self._capacity + 1))
+        capacity = self._rows.capacity
+        broken = (kept < 0) | (kept > self._lengths) | (self._lengths > capacity)
+        self._lengths.copy_(kept.masked_fill(broken, capacity + 1))
 
     @eager
     def extend(
@@ -157,13 +143,13 @@ class ShardedKVCache:
             ValueError: On every rank, if any rank's input is bad or does not fit, or the ranks
                 disagree. The cache is then unchanged.
         """
-        arguments, transport = Arguments(), self._transport
+        arguments, transport, rows = Arguments(), self._transport, self._rows
         check, return_lse = arguments.flag("check", check), arguments.flag("return_lse", return_lse)
 
-        def prepare() -> tuple[Any, Fields]:
-            if capturing(self._k.device):
+        def prepare() -> tuple[Turn, Fields]:
+            if capturing(rows.k.device):
                 raise ValueError("a CUDA graph is being captured; call extend outside it")
-            given = [autocast_to(self._k.dtype, x) for x in read_inputs(arguments, q=q, k=k, v=v)]
+            given = [autocast_to(rows.k.dtype, x) for x in read_inputs(arguments, q=q, k=k, v=v)]
             if sinks is not None:
                 read_inputs(arguments, sinks=sinks)
             call = arguments.call(
@@ -173,24 +159,23 @@ class ShardedKVCache:
             )._replace(q=given[0], k=given[1], v=given[2])  # fmt: skip
             if call.error:
                 raise ValueError(call.error)
-            request, held = validate(call, transport), self._read()
-            deal = self._deal(call.k, call.v, layout, held)
-            rows = written(self._k, deal, call.k), written(self._v, deal, call.v)
-            with torch.inference_mode(False):
-                positions = torch.tensor(deal.positions, device=q.device)
+            request, held = validate(call, transport), self._read_lengths()
+            checks.check_new_tokens(call.k, call.v, rows, call.k.shape[:-2], "this rank's tokens")
+            checks.check_documents(layout, request.spec.shape.batch, len(held))
+            checks.check_room(held, new := turn_lengths(layout, len(held)), rows.capacity)
+            extended = rows.with_turn(
+                call.k, call.v, layout, transport.rank, held, may_grow=not self._captured
+            )
             fields = {"the call": "extend", "the cache's lengths": held.tolist(), **request.fields}
-            return (Turn(call, request, *rows, deal, transport), rows, positions, deal), fields
+            return Turn(call, request, extended, held + new, transport), fields
 
-        def finish(prepared: Any) -> Any:
-            with torch.cuda.device_of(self._k):  # Triton launches on the current device.
-                return prepared[0].attend(), *prepared[1:]
+        def finish(turn: Turn) -> tuple[Turn, tuple[Tensor, Tensor]]:
+            with torch.cuda.device_of(rows.k):  # Triton launches on the current device.
+                return turn, turn.attend()
 
-        result, (self._k, self._v), positions, deal = agreed(transport, check, prepare, finish)
-        fits = positions.shape == self._positions.shape  # In place, where graphs look for them.
-        self._positions = self._positions.copy_(positions) if fits else positions
-        self._lengths.copy_(torch.from_numpy(deal.lengths))
-        self._known = None if self._known is None else deal.lengths
-        return result if return_lse else result[0]
+        turn, (out, lse) = agreed(transport, check, prepare, finish)
+        self._keep(turn)
+        return (out, lse) if return_lse else out
 
     @eager
     def attend(
@@ -212,110 +197,50 @@ class ShardedKVCache:
         """
 
         def read(q: Tensor, arguments: Arguments) -> tuple[Share, Fields]:
-            reach = Window.of(arguments.flag("causal", causal), arguments.window(window))
+            rows = self._rows
+            visible = Window.of(arguments.flag("causal", causal), arguments.window(window))
             if arguments.error:
                 raise ValueError(arguments.error)
-            if len(q) != len(self._k):
+            if len(q) != len(rows.k):
                 raise ValueError(
-                    f"q has shape {tuple(q.shape)}, but the cache holds {len(self._k)} sequences, "
+                    f"q has shape {tuple(q.shape)}, but the cache holds {len(rows.k)} sequences, "
                     "one for each document of each batch row; pass queries for all of them"
                 )
-            # After a graph has overfilled a sequence, its span takes in the last row: out of range.
-            bounds = self._lengths[:, None] + self._reach(q.shape[1], reach)
-            first, stop = torch.searchsorted(self._positions, bounds, out_int32=True).chunk(2, 1)
-            fields: Fields = {"the call": "attend", "causal and window": tuple(reach)}
-            fields["the cache's lengths"] = None if self._known is None else self._known.tolist()
-            return Share(self._k[:, :-1], self._v[:, :-1], stop, first), fields
+            # A row's position is at most the capacity. So for a sequence that a graph has
+            # overfilled, `stop` lies past the rows that the kernels get, and they return NaN.
+            bounds = self._lengths[:, None] + self._window_offsets(q.shape[1], visible)
+            first, stop = torch.searchsorted(rows.positions, bounds, out_int32=True).chunk(2, 1)
+            fields: Fields = {"the call": "attend", "causal and window": tuple(visible)}
+            known = self._host_lengths
+            fields["the cache's lengths"] = None if known is None else known.tolist()
+            return Share(rows.k[:, :-1], rows.v[:, :-1], stop, first), fields
 
         options = Options(scale, softcap, sinks, backend, check, return_lse)
         return step(q, read, ("the cached k", "the cached v"), options, self._transport)
 
+    def _keep(self, turn: Turn) -> None:
+        """Makes a turn that has succeeded part of the cache, in the tensors that graphs read."""
+        rows, table = turn.rows, self._rows.positions
+        if rows.positions.shape == table.shape:
+            rows = rows._replace(positions=table.copy_(rows.positions))
+        self._rows = rows
+        self._lengths.copy_(upload(turn.lengths, self._lengths))
+        self._host_lengths = None if self._host_lengths is None else turn.lengths
+
     def _capturing(self) -> bool:
-        self._captured |= (found := capturing(self._k.device))
+        self._captured |= (found := capturing(self._lengths.device))
         return found
 
-    def _read(self) -> Array:
-        """The lengths. Waits for the device if a graph may have changed them."""
-        return self._lengths.cpu().numpy() if self._known is None else self._known
+    def _read_lengths(self) -> Array:
+        """Waits for the device if a graph may have changed them."""
+        return self._lengths.cpu().numpy() if self._host_lengths is None else self._host_lengths
 
-    def _check_room(self, lengths: Array, new: Array | int) -> None:
-        if (total := lengths + new).max(initial=0) > self._capacity:
-            at = total.argmax()
-            raise ValueError(
-                f"the cache is full: sequence {at} has {lengths[at]} tokens, and "
-                f"{total[at] - lengths[at]} more would pass its capacity of {self._capacity}; "
-                "make it with a larger capacity"
-            )
-
-    def _deal(self, k: Tensor, v: Tensor, layout: Layout, lengths: Array) -> Deal:
-        """Where a turn goes, if it fits."""
-        check_types(**{"the cache": self._k, "k": k})
-        for name, x, rows in (("k", k, self._k), ("v", v, self._v)):
-            if x.shape[-2:] != rows.shape[2:]:
-                raise ValueError(
-                    f"{name} has shape {tuple(x.shape)}; pass the cache's {rows.shape[2]} heads "
-                    f"of size {rows.shape[3]}"
-                )
-        batch, documents = len(k) if k.dim() == 4 else 1, np.diff(layout._boundaries)
-        if batch * len(documents) != len(lengths):
-            raise ValueError(
-                f"layout has {len(documents)} documents in {batch} batch rows, but the cache holds "
-                f"{len(lengths)} sequences; pass one document for each, which may be empty"
-            )
-        self._check_room(lengths, np.tile(documents, batch))
-        positions, rank = self._positions.cpu().numpy(), self._transport.rank
-        deal = Deal.of(positions, lengths, layout, rank, self._capacity)
-        if self._captured and deal.positions.shape != positions.shape:
-            raise ValueError(
-                f"layout gives rank {rank} more tokens than it has rows for, and a CUDA graph has "
-                "captured the cache, which therefore cannot grow; make a new cache and graph"
-            )
-        return deal
-
-    def _reach(self, queries: int, window: Window) -> Tensor:
-        """From a sequence's end, the first position that each query sees; then each one's stop."""
+    def _window_offsets(self, queries: int, window: Window) -> Tensor:
+        """Where each query's window starts, then where each stops, from the sequence's end."""
         captured = self._capturing()
-        if (reach := self._reaches.get((queries, window))) is None:
-            place = torch.arange(-queries, 0, device=self._k.device)
-            reach = torch.cat([place - window.left, (place + 1 + window.right).clamp(max=0)])
+        if (offsets := self._offsets.get((queries, window))) is None:
+            place = torch.arange(-queries, 0, device=self._lengths.device)
+            offsets = torch.cat([place - window.left, (place + 1 + window.right).clamp(max=0)])
             if not captured:  # Else it has no values until a replay.
-                self._reaches[queries, window] = reach
-        return reach
-
-
-def _validate(
-    k: Any, v: Any, layout: Any, capacity: Any, transport: Transport
-) -> tuple[list[Tensor], Fields]:
-    k, v = autocast(*read_inputs(Arguments(), k=k, v=v))
-    if not isinstance(layout, Layout):
-        raise ValueError(f"layout is a {type(layout).__name__}; pass the Layout of the prompt")
-    check_world(layout, transport)
-    if k.dim() not in (3, 4) or v.dim() != k.dim() or v.shape[:-2] != k.shape[:-2]:
-        raise ValueError(
-            f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; "
-            "pass both as [tokens, heads, head_dim] or as [batch, tokens, heads, head_dim]"
-        )
-    check_types(k=k, v=v)
-    check_heads(k, k, v, "kkv")
-    check_length(k, "k", -3, layout._cut.counts[transport.rank], f"rank {transport.rank}")
-    transport.check_device(k.device, "k", point_to_point=False)
-    if capturing(k.device):
-        raise ValueError("a CUDA graph is being captured; make the cache before that")
-    longest = int(np.diff(layout._boundaries).max(initial=0))
-    if not is_integer(capacity) or not longest <= capacity <= MAX_CACHE_ROWS:
-        raise ValueError(
-            f"capacity is {capacity!r}; pass the most tokens that a sequence may reach over all "
-            f"ranks, from the {longest} of the longest prompt to the limit of {MAX_CACHE_ROWS}"
-        )
-    k, v = (x if x.dim() == 4 else x[None] for x in (k, v))
-    return [k, v], {
-        "the call": "ShardedKVCache",
-        "layout": layout,
-        "capacity": capacity,
-        "batch size": len(k),
-        "K/V heads": k.shape[2],
-        "head size": k.shape[3],
-        "head size of v": v.shape[3],
-        "dtype": k.dtype,
-        "device": k.device.type,
-    }
+                self._offsets[queries, window] = offsets
+        return offsets

@@ -1,13 +1,22 @@
-"""Checks of decode's tensors, on one rank."""
+"""Checks of decode's arguments, on one rank."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..comm.agreement import Fields
+from ..comm.transport import Transport
 from ..kernels.decode import Share
-from ..planning.limits import MAX_CACHE_ROWS, MAX_DECODE_QUERIES
-from ..runtime.call import Arguments, unusable
+from ..kernels.tables import capturing
+from ..planning.boundaries import Array, Integers, integer_array
+from ..planning.layout import Layout, check_length
+from ..planning.limits import MAX_CACHE_ROWS, MAX_DECODE_QUERIES, is_integer
+from ..runtime.call import Arguments, autocast, unusable
+from ..runtime.shards import check_world
+from ..runtime.validate import check_heads, check_types
+from .rows import Rows
 
 
 def read_inputs(arguments: Arguments, **given: Any) -> list[Tensor]:
@@ -91,3 +100,91 @@ def _check_values(share: Share) -> None:
                 f"block_table holds {bad[0]} within cache_seqlens, but k_cache has {len(k)} pages; "
                 "pass the numbers of this rank's pages"
             )
+
+
+def read_prompt(
+    k: Any, v: Any, layout: Any, capacity: Any, transport: Transport
+) -> tuple[list[Tensor], Fields]:
+    """A new cache's K and V, with a batch dimension, and what the ranks must agree on."""
+    k, v = autocast(*read_inputs(Arguments(), k=k, v=v))
+    if not isinstance(layout, Layout):
+        raise ValueError(f"layout is a {type(layout).__name__}; pass the Layout of the prompt")
+    check_world(layout, transport)
+    if k.dim() not in (3, 4) or v.dim() != k.dim() or v.shape[:-2] != k.shape[:-2]:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; "
+            "pass both as [tokens, heads, head_dim] or as [batch, tokens, heads, head_dim]"
+        )
+    check_types(k=k, v=v)
+    check_heads(k, k, v, "kkv")
+    check_length(k, "k", -3, layout._cut.counts[transport.rank], f"rank {transport.rank}")
+    transport.check_device(k.device, "k", point_to_point=False)
+    if capturing(k.device):
+        raise ValueError("a CUDA graph is being captured; make the cache before that")
+    longest = int(np.diff(layout._boundaries).max(initial=0))
+    if not is_integer(capacity) or not longest <= capacity <= MAX_CACHE_ROWS:
+        raise ValueError(
+            f"capacity is {capacity!r}; pass the most tokens that a sequence may reach over all "
+            f"ranks, from the {longest} of the longest prompt to the limit of {MAX_CACHE_ROWS}"
+        )
+    k, v = (x if x.dim() == 4 else x[None] for x in (k, v))
+    return [k, v], {
+        "the call": "ShardedKVCache",
+        "layout": layout,
+        "capacity": capacity,
+        "batch size": len(k),
+        "K/V heads": k.shape[2],
+        "head size": k.shape[3],
+        "head size of v": v.shape[3],
+        "dtype": k.dtype,
+        "device": k.device.type,
+    }
+
+
+def check_new_tokens(
+    k: Tensor, v: Tensor, rows: Rows, leading: tuple[int | str, ...], what: str
+) -> None:
+    """That `k` and `v` are like the cache's, but for their `leading` dimensions."""
+    check_types(**{"the cache": rows.k, "k": k, "v": v})
+    for name, x, cached in (("k", k, rows.k), ("v", v, rows.v)):
+        if x.shape != (shape := (*leading, *cached.shape[2:])):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; pass [{', '.join(map(str, shape))}]: {what}, "
+                f"with the cache's {shape[-2]} heads of size {shape[-1]}"
+            )
+
+
+def check_documents(layout: Layout, batch: int, sequences: int) -> None:
+    if batch * (documents := len(layout._boundaries) - 1) != sequences:
+        raise ValueError(
+            f"layout has {documents} documents in {batch} batch rows, but the cache holds "
+            f"{sequences} sequences; pass one document for each, which may be empty"
+        )
+
+
+def check_room(lengths: Array, new: Array | int, capacity: int) -> None:
+    if (total := lengths + new).max(initial=0) > capacity:
+        at = total.argmax()
+        raise ValueError(
+            f"the cache is full: sequence {at} has {lengths[at]} tokens, and "
+            f"{total[at] - lengths[at]} more would pass its capacity of {capacity}; "
+            "make it with a larger capacity"
+        )
+
+
+def read_kept(lengths: Integers, held: Array) -> Array:
+    """`truncate`'s argument, for sequences that have `held` tokens."""
+    if isinstance(lengths, Tensor) and lengths.is_cuda:
+        lengths = lengths.cpu()  # `integer_array` remembers a tensor, which a graph may refill.
+    kept = integer_array(lengths, "lengths")
+    if len(kept) != len(held):
+        raise ValueError(
+            f"lengths has {len(kept)} entries, but the cache holds {len(held)} sequences; "
+            "pass the tokens to keep of each"
+        )
+    if (bad := np.flatnonzero((kept < 0) | (kept > held))).size:
+        raise ValueError(
+            f"lengths[{bad[0]}] is {kept[bad[0]]}; pass the tokens to keep, from 0 to "
+            f"the {held[bad[0]]} that the sequence has"
+        )
+    return kept

@@ -66,7 +66,7 @@ def _attend(
     backend.attend(q, share, Scoring(scoring.scale, scoring.softcap), Result(mine[0]))
 
     def merge() -> Any:
-        # An all-reduce would need the largest lse first: a second round.
+        # Not an all-reduce, before which the ranks would have to exchange their largest lse.
         transport.all_gather(parts, mine)
         with torch.cuda.device_of(q):
             backend.combine(parts, head_dim, scoring.sinks, Result(out, lse))

@@ -183,7 +183,8 @@ def rows_held(group, prompt, chunks):
     cache, counts = ShardedKVCache(mine, mine, layout, capacity=100, group=group), []
     for tokens in chunks:
         cache.append(x[:, :tokens], x[:, :tokens])
-        counts.append(int((cache._k[cache._positions < cache.lengths][:, 0, 0] == 1).sum()))
+        rows = cache._rows
+        counts.append(int((rows.k[rows.positions < cache.lengths][:, 0, 0] == 1).sum()))
     return counts
 
 

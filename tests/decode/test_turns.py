@@ -4,12 +4,14 @@ import random
 import tracemalloc
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from ring_flash_attn import Layout, ShardedKVCache, reference
 from ring_flash_attn.comm.transport import Transport
 from ring_flash_attn.decode import turn
+from ring_flash_attn.decode.rows import Rows
 from tests.decode.test_gpu import captured
 from tests.support.cases import LAYOUTS, Case, make_layout, rank_in
 from tests.support.masks import boundaries
@@ -195,6 +197,23 @@ def test_graphs_follow_turns_and_rejected_drafts(nccl):
     nccl.run(2, converse_with_graphs, case)
 
 
+@pytest.mark.gpu
+def test_a_turn_and_a_truncation_do_not_wait_for_the_gpu():
+    talk = Conversation(
+        None, Case(lengths=(5, 8), dtype=torch.bfloat16, device="cuda", size=128), 99
+    )
+    layout, _, new = talk.draw((20, 7), "zigzag")
+    talk.cache.extend(*new, layout)  # Compiles.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        talk.cache.truncate([5, 8])
+        talk.cache.extend(*new, layout)
+        talk.cache.truncate([5, 8])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    talk.step(1)
+
+
 def refused_on_rank_1(group, changes):
     talk = Conversation(group, Case(lengths=(5, 8), world=2), 30)
     layout, _, (q, k, v) = talk.draw((4, 4), "zigzag")
@@ -225,7 +244,7 @@ def turn_of(*lengths):
         ({"layout": 8}, "layout is 8; pass a Layout"),
         ({"q": turn_of(2, 2)["q"]}, "q has 2 tokens"),
         ({"q": turn_of(4, 4)["q"].requires_grad_()}, "inference only"),
-        ({"v": torch.zeros(4, Case.kv_heads, 3)}, "pass the cache's 2 heads of size"),
+        ({"v": torch.zeros(4, Case.kv_heads, 3)}, "the cache's 2 heads of size"),
         ({n: turn_of(4, 4)[n].double() for n in "qkv"}, "but the cache is torch.float32"),
         ({"backend": "best"}, "backend is 'best'"),
     ],
@@ -272,5 +291,39 @@ def test_a_caches_memory_follows_the_ranks_share():
     cache = ShardedKVCache(k, k, layout, capacity=10**7, group=transport)
     host = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    held = sum(x.nbytes for x in vars(cache).values() if isinstance(x, torch.Tensor))
+    state = *vars(cache).values(), *cache._rows
+    held = sum(x.nbytes for x in state if isinstance(x, torch.Tensor))
     assert held + host < 1.1 * 10**7 / 4096 * 2 * k[0].nbytes
+
+
+def test_the_hosts_work_for_a_turn_does_not_grow_with_the_cache():
+    """tracemalloc sees NumPy's arrays, and not the tensors, which would be on the device."""
+    tokens, layout = 2**16, Layout.zigzag(4, 1)
+    k, new = torch.zeros(tokens, 1, 4), torch.zeros(4, 1, 4)
+    first, second = (ShardedKVCache(k, k, Layout.striped(tokens, 1), capacity=2**18) for _ in "ab")
+    with mock.patch.object(turn.Turn, "attend", return_value=(None, None)):
+        first.extend(new, new, new, layout)  # Imports, and fills caches.
+        tracemalloc.start()
+        second.extend(new, new, new, layout)
+        host = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert host < tokens and second.lengths.tolist() == [tokens + 4]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_position_has_one_row_and_the_host_knows_which(seed):
+    rng, capacity, sequences = random.Random(seed), 200, np.arange(4)
+    world, x = rng.randint(1, 5), torch.zeros(2, capacity, 1, 1)
+    ranks, lengths = [Rows.empty(x, x, 4, capacity)] * world, 0 * sequences
+    for _ in range(6):
+        new = [rng.choice([0, 1, rng.randrange(30)]) for _ in range(2)]
+        layout = make_layout(rng.choice(LAYOUTS), boundaries(new), world)
+        for rank in range(world):
+            mine = layout.shard(x[:, : sum(new)], rank, 1)
+            ranks[rank] = rows = ranks[rank].with_turn(mine, mine, layout, rank, lengths)
+            every = torch.arange(capacity + 1).repeat(4, 1)
+            found = rows.runs.rows_before(sequences[:, None], every.numpy())
+            assert found.tolist() == torch.searchsorted(rows.positions, every).tolist()
+        for positions in torch.cat([rows.positions for rows in ranks], 1):
+            assert sorted(positions[positions < capacity].tolist()) == list(range(capacity))
+        lengths = np.array([rng.choice([n, rng.randint(0, n)]) for n in lengths + new * 2])
