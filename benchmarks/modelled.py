@@ -2,7 +2,7 @@
 
     python benchmarks/modelled.py [--json FILE] [--plot FILE]
 
-docs/scaling.md lists the assumptions.
+docs/strategies.md lists the assumptions.
 """
 
 import argparse

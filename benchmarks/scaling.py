@@ -2,8 +2,19 @@
 
     torchrun --standalone --nproc-per-node 8 benchmarks/scaling.py --json out.json --plot out.png
 
-One launch sweeps the world sizes: the first 1, 2, 4, ... ranks run while the others wait.
-docs/scaling.md explains the columns.
+One launch sweeps the world sizes: the first 1, 2, 4, ... ranks run while the others wait. Calls
+are in bf16. Lengths are rounded up to two equal chunks of every document on each rank, which the
+peers need. Peers run only on GPUs, and PyTorch's only on one document. On CPUs, or where ranks
+share a card, the figures say nothing about scaling.
+
+ms, spread   The slowest rank's step: the median of shuffled rounds, and their range over it.
+modelled     The model's ms for the same call, on links of the measured speeds.
+tokens/s     Of all ranks together.
+TFLOP/s/GPU  4 x head size FLOP for each visible pair and query head, and 2.5 times that backward.
+efficiency   TFLOP/s/GPU over that of the same library on one GPU.
+exposed ms   ms, less the same step with local copies in place of transfers. It includes waiting
+             for a slower neighbour. Noise can make it negative.
+peak MiB     The most that a step allocates on any GPU, with its results and without its inputs.
 """
 
 import argparse
@@ -33,6 +44,10 @@ STRATEGIES = "ring", "direct", "allgather", "ulysses", "auto"
 SCALINGS, PASSES = ("strong", "weak"), ("forward", "forward+backward")
 
 
+class Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Keeps the table of columns, and shows the defaults."""
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is too small; pass 1 or more")
@@ -40,24 +55,22 @@ def positive(text: str) -> int:
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=Help)
     add = parser.add_argument
-    add("--world-sizes", type=positive, nargs="+", help="default: powers of two, and all ranks")
-    add("--scaling", nargs="+", choices=SCALINGS, default=SCALINGS)
-    add("--passes", nargs="+", choices=PASSES, default=PASSES)
-    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2])
-    add("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES[:4])
-    add("--strong-tokens", type=positive, default=8 * TOKENS, help="in all")
+    add("--world-sizes", type=positive, nargs="+", help="if None, powers of two and all ranks")
+    add("--scaling", nargs="+", choices=SCALINGS, default=SCALINGS, help="which tables")
+    add("--passes", nargs="+", choices=PASSES, default=PASSES, help="what a step is")
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="ours to run")
+    add("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES[:4], help="likewise")
+    add("--strong-tokens", type=positive, default=8 * TOKENS, help="in all; must fit one GPU")
     add("--weak-tokens", type=positive, default=TOKENS, help="on each rank")
     add("--packed", action="store_true", help="log-normal documents, and not a single one")
-    add("--heads", type=positive, default=HEADS)
-    add("--kv-heads", type=positive, default=KV_HEADS)
-    add("--head-size", type=positive, default=SIZE)
+    add("--heads", type=positive, default=HEADS, help="of q")
+    add("--kv-heads", type=positive, default=KV_HEADS, help="of k and v")
+    add("--head-size", type=positive, default=SIZE, help="of all three")
     add("--peer", type=Path, help=f"a folder with {PEER} in it")
     add("--no-pytorch", action="store_true", help="leave out PyTorch's context parallel")
-    add("--rounds", type=positive, default=3)
+    add("--rounds", type=positive, default=3, help="samples of each contestant")
     add("--seconds", type=float, default=0.3, help="of each sample")
     timing.add_outputs(parser)
     add("--trace", type=Path, help="a folder for each rank's profiles of the largest world")

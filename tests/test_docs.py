@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import io
+import operator
 import os
 import re
 import runpy
@@ -131,12 +132,30 @@ def test_every_exported_name_is_documented():
     assert prefixes <= words
 
 
-def test_the_quoted_signature_is_that_of_attention():
-    namespace = {}
-    exec(f"def {quoted('docs/semantics.md', 'attention(').strip()}: ...", namespace)
-    real = inspect.signature(attention).parameters.values()
-    shown = inspect.signature(namespace["attention"]).parameters.values()
-    assert list(shown) == [x.replace(annotation=x.empty) for x in real]
+def quoted_signatures():
+    """For each module of the reference, its names and their parameters."""
+    parts = re.split(r"^# (.+)\n", quoted("docs/reference.md", "# ring_flash_attn"), flags=re.M)
+    for module, text in zip(parts[1::2], parts[2::2], strict=True):
+        found = re.findall(r"^([\w.]+)\((.*?)\)$", text, re.MULTILINE | re.DOTALL)
+        yield module, dict(found)
+
+
+@pytest.mark.parametrize(("module", "signatures"), list(quoted_signatures()))
+def test_the_reference_has_every_public_name_as_it_is(module, signatures):
+    module = pytest.importorskip(module, exc_type=ImportError)
+    for name, parameters in signatures.items():
+        real = inspect.signature(operator.attrgetter(name)(module)).parameters.values()
+        shown = inspect.signature(eval(f"(lambda {parameters}: None)")).parameters.values()
+        assert list(shown) == [x.replace(annotation=x.empty) for x in real], name
+    # The names that come from ring-flash-attn are in migrating.md, and no user makes a batch.
+    public = {name for name in module.__all__ if "flash_attn" not in name} - {"ShardedBatch"}
+    assert {name.partition(".")[0] for name in signatures} == public
+
+
+def test_the_readmes_figures_are_those_of_the_page_of_figures():
+    rows = runpy.run_path(str(ROOT / "docs/draw_speed.py"))["table"]()[1:]
+    figures = {cell for row in rows for cell in row[1:] if cell}
+    assert figures and figures <= set(re.findall(r"[\d.]+", text_of("docs/performance.md")))
 
 
 def test_quoted_commands_print_what_is_shown():
@@ -180,7 +199,7 @@ def _disagreement(group):
 
 
 def test_the_quoted_error_is_what_every_rank_raises(pair):
-    assert pair.run(2, _disagreement) == [quoted("docs/semantics.md", "the ranks disagree")] * 2
+    assert pair.run(2, _disagreement) == [quoted("docs/reference.md", "the ranks disagree")] * 2
 
 
 def _report(_):

@@ -107,7 +107,7 @@ def test_the_documented_efficiencies_are_the_models(monkeypatch, capsys, tmp_pat
     modelled.main()
     rows = [line for line in capsys.readouterr().out.splitlines() if "%" in line]
     assert len(rows) == 9
-    assert set(rows) <= set((ROOT / "docs/scaling.md").read_text().splitlines())
+    assert set(rows) <= set((ROOT / "docs/performance.md").read_text().splitlines())
 
     saved = json.loads((tmp_path / "out.json").read_text())
     tables = saved["results"].values()

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 from pathlib import Path
 
 import pytest
@@ -96,9 +95,7 @@ def pretrained(group, prompts):
     return generated(group, model, [prompts], 32)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("RING_FLASH_ATTN_SLOW"), reason="slow; set RING_FLASH_ATTN_SLOW=1"
-)
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_pretrained_model_generates_as_in_one_process():
     words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
