@@ -6,7 +6,7 @@ with those names bound to ours, which trade tokens for heads and then call the m
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..planning.eager import eager
 from ..runtime.trade import Trade
+from ..training.accumulate import for_many_uses
 from ..training.split import Split, upload
 
 Function = Callable[..., Any]
@@ -75,9 +76,13 @@ def _mamba_2(
 
     def whole(x: Tensor, b: Tensor, c: Tensor, dt: Tensor, *weights: Tensor) -> Tensor:
         sizes = {"num_heads": x.shape[1], "n_groups": b.shape[1], "intermediate_size": x[0].numel()}
-        part = _Like(layer, **sizes, **dict(zip(names, weights, strict=True)))
-        flat = (y.flatten(1) for y in (x, b, c, dt))
-        return _by_document(split, lambda *y: own(part, *y, *args, **options), *flat).view(x.shape)
+
+        def scan(tokens: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+            part = _Like(layer, **sizes, **dict(zip(names, weights, strict=True)))
+            return own(part, *tokens, *args, **options)
+
+        flat = [y.flatten(1) for y in (x, b, c, dt)]
+        return _by_document(split, scan, flat, weights).view(x.shape)
 
     names, counts = ("A_log", "D", "dt_bias"), (layer.num_heads, layer.n_groups, layer.n_groups)
     given = [y[0].unflatten(1, (n, -1)) for y, n in zip((x, b, c), counts, strict=True)]
@@ -91,24 +96,26 @@ def _mamba_1(
 ) -> Tensor:  # fmt: skip
     """Each channel is a head. `b` and `c` are [1, tokens, width], and the others transposed."""
 
-    def whole(*given: Tensor) -> Tensor:
-        *tokens, a_log, d, bias = given
+    def scan(tokens: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        (x, dt, gate, b, c), (a_log, d, bias) = tokens, weights
         part = _Like(layer, A_log=a_log, D=d, dt_proj=_Like(layer.dt_proj, bias=bias))
+        return own(part, x.mT, dt.mT, b[:, :, 0], c[:, :, 0], gate.mT, *args, **options).mT
 
-        def scan(x: Tensor, dt: Tensor, gate: Tensor, b: Tensor, c: Tensor) -> Tensor:
-            return own(part, x.mT, dt.mT, b[:, :, 0], c[:, :, 0], gate.mT, *args, **options).mT
-
-        return _by_document(split, scan, *tokens)
+    def whole(*given: Tensor) -> Tensor:
+        return _by_document(split, scan, given[:-3], given[-3:])
 
     given = x[0].T, dt[0].T, gate[0].T, b[0, :, None], c[0, :, None]
     return _trade(split).by_heads(whole, given, (layer.A_log, layer.D, layer.dt_proj.bias)).T[None]
 
 
-def _by_document(split: Split, function: Function, *tokens: Tensor) -> Tensor:
-    """Mamba's decay also scales its input, so it cannot be told to forget."""
+def _by_document(
+    split: Split, scan: Function, tokens: Sequence[Tensor], weights: Sequence[Any]
+) -> Tensor:
+    """A call for each document. Mamba's decay also scales its input, so cannot reset the state."""
     lengths = [n for n in np.diff(split.layout._boundaries).tolist() if n]
     documents = zip(*(x[None].split(lengths, 1) for x in tokens), strict=True)
-    return torch.cat([function(*document)[0] for document in documents])
+    views = [None if x is None else for_many_uses(x) for x in weights]
+    return torch.cat([scan(x, [view and view() for view in views])[0] for x in documents])
 
 
 _FUNCTIONS: dict[str, Function] = {

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..planning.spec import accum_dtype
 from ..runtime.call import is_dtensor
+from .accumulate import ManyUses
 
 Head = Callable[[Tensor], Tensor]
 
@@ -35,9 +36,12 @@ def from_hidden(hidden: Tensor, labels: Tensor, head: Head, largest_label: int) 
     own = next((vars(x)[LOGITS] for x in layers if LOGITS in vars(x)), lambda f, x: f(x))
     size = 256 * max(_LOGITS_IN_A_CHUNK // getattr(head, "out_features", 2**18) // 256, 1)
     results: list[Tensor] = []
+    summing_in_fp32 = ManyUses()
 
     def one_chunk(project: Head, rows: Tensor, targets: Tensor, known: list[Tensor]) -> Tensor:
-        check_vocabulary(logits := own(project, rows), largest_label)
+        with summing_in_fp32:
+            logits = own(project, rows)
+        check_vocabulary(logits, largest_label)
         if is_dtensor(logits):
             return _from_shards(logits, targets)
         return _LogProbs.apply(logits, targets[:, None], known)

@@ -92,6 +92,18 @@ def test_a_hybrid_takes_shards_on_more_ranks_than_it_has_heads(gloo, name):
     )
 
 
+@pytest.mark.parametrize("name", ["Jamba", "Nemotron-H"])
+def test_many_documents_add_no_error_to_mambas_gradients_in_bf16(name):
+    model, documents = hf_families.build(name)
+    ids, model = documents[0]["input_ids"][:, :4], parallelize(model.bfloat16())
+    weights = [x for path, x in model.named_parameters() if path.endswith(".D")]
+    one, many = (
+        torch.cat(torch.autograd.grad(model(x, labels=x).loss, weights)).float()
+        for x in (ids, ids.repeat(128, 1))
+    )
+    assert (many - one).norm() < 2**-8 * one.norm()
+
+
 def left_padded(group, name):
     model, documents = hf_families.build(name)
     batch, real = hf_families.collate(model, documents, "left")

@@ -10,6 +10,11 @@ from ring_flash_attn import Layout, attention, reference
 from ring_flash_attn.training import shard_batch
 
 VOCABULARY = 32
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pool_for(request, device):
+    return request.getfixturevalue("nccl" if device == "cuda" else "gloo")
 
 
 class Toy(nn.Module):

@@ -14,11 +14,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, pa
 from ring_flash_attn.training import head as chunks
 from ring_flash_attn.training import shard_batch
 from tests.training.test_batch import (
+    DEVICES,
     VOCABULARY,
     assert_like_one_process,
     collate,
     documents_of,
     gradients,
+    pool_for,
 )
 
 BATCH = collate(documents_of(700, 3, 420), "left")
@@ -38,10 +40,10 @@ def exact(labels, words=VOCABULARY):
     return loss.detach(), gradients(model)
 
 
-def _chunked(group, labels, method):
-    model, rows = bigrams(), []
+def _chunked(group, labels, method, device):
+    model, rows = bigrams().to(device), []
     model[1].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    batch = shard_batch(**BATCH, labels=labels, group=group, layout="contiguous")
+    batch = shard_batch(**BATCH, labels=labels, group=group, layout="contiguous", device=device)
     hidden, saved = model[0](batch.inputs["input_ids"]), []
     with (
         mock.patch.object(chunks, "_LOGITS_IN_A_CHUNK", 1),
@@ -51,14 +53,16 @@ def _chunked(group, labels, method):
     loss = loss if method == "loss" else -loss.sum() / batch.num_targets
     loss.backward()
     assert max(rows) <= 256 and not any(x.shape[-1:] == (VOCABULARY,) for x in saved)
-    return loss.detach(), gradients(model)
+    return loss.detach().cpu(), gradients(model.cpu())
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["loss", "log_probs"])
 @pytest.mark.parametrize("ignored", [0, 1], ids=["all ranks have targets", "one has none"])
-def test_a_head_gives_the_loss_of_its_logits_and_keeps_none(gloo, method, ignored):
+def test_a_head_gives_the_loss_of_its_logits_and_keeps_none(request, method, ignored, device):
     labels = LABELS.where(torch.arange(3)[:, None] >= ignored, -100)
-    assert_like_one_process(gloo.run(2, _chunked, labels, method), *exact(labels))
+    results = pool_for(request, device).run(2, _chunked, labels, method, device)
+    assert_like_one_process(results, *exact(labels))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -70,6 +74,25 @@ def test_a_head_in_16_bits_is_as_accurate_as_its_whole_logits(dtype):
         (batch.loss(model[1](hidden)) if whole else batch.loss(hidden, head=model[1])).backward()
         errors.append((model[1].weight.grad - exact(LABELS)[1]["1.weight"]).norm())
     assert errors[1] < 2 * errors[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("how", ["bf16", "autocast", "function"])
+def test_many_chunks_add_no_error_to_the_heads_gradient(monkeypatch, how, device):
+    monkeypatch.setattr(chunks, "_LOGITS_IN_A_CHUNK", 1)
+    ids = documents_of(80 * 256)[0].to(device)
+    words, head = bigrams().to(device, torch.bfloat16)
+    hidden, weight, bias = (x.detach().double() for x in (words(ids), head.weight, head.bias))
+    F.cross_entropy(F.linear(hidden[:-1], weight.requires_grad_(), bias), ids[1:]).backward()
+
+    head = head.float() if how == "autocast" else head
+    with torch.autocast(device, torch.bfloat16, enabled=how == "autocast"):
+        given = (lambda x: x @ head.weight.T + head.bias) if how == "function" else head
+        loss = shard_batch(ids[None]).loss(hidden.bfloat16(), head=given)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    # Whole logits are off by 0.3% to 0.45%, and chunks that are added in bf16 by 1%.
+    assert (head.weight.grad / 2 - weight.grad).norm() < 0.006 * weight.grad.norm()
 
 
 def _sharded_vocabulary(_):
