@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
@@ -13,17 +14,22 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:  # Or every rank would print a screen of usage.
+        raise ValueError(f"{message} (see --help)")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="python -m ring_flash_attn")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser = _Parser(prog="python -m ring_flash_attn")
+    commands = parser.add_subparsers(required=True)
     try:
         for name, summary in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
             if name in argv[:1]:
                 module = importlib.import_module(f".{name}", __package__)
                 module.add_arguments(command)
-                command.set_defaults(run=module.main)
+                command.set_defaults(run=module.main, default_of=command.get_default)
         args = parser.parse_args(argv)
         return args.run(args)
     except (ValueError, torch.OutOfMemoryError) as error:  # The message says it all.

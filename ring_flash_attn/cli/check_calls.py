@@ -14,20 +14,12 @@ import ring_flash_attn
 from ..kernels import backends
 from ..kernels.interface import Scoring
 from ..planning.layout import Layout
-from ..planning.mask import Mask
 from ..runtime.validate import shape_of
 from .check_inputs import Problem
 
 Results = dict[str, Tensor]
 TOKEN_DIMS = {"out": 1, "lse": 2, "chunks": 1, "dq": 1, "dk": 1, "dv": 1}
 
-LAYOUTS: dict[str, Callable[[list[int], int], Layout]] = {
-    "contiguous": Layout.contiguous,
-    "per-document": functools.partial(Layout.contiguous, per_document=True),
-    "zigzag": Layout.zigzag,
-    "striped": Layout.striped,
-    "balanced": Layout.balanced,
-}
 _PREFIXES = {
     "ring_flash_attn": "contiguous",
     "zigzag_ring_flash_attn": "zigzag",
@@ -48,33 +40,19 @@ class Trial(NamedTuple):
     name: str  # Of a function or a layout.
     problem: Problem
     layout: Layout
-    kv_layout: Layout
-    mask: Mask | None
+    kv_layout: Layout | None
 
     def layout_of(self, name: str) -> Layout:
-        return self.kv_layout if name in ("k", "v", "dk", "dv") else self.layout
-
-
-class Run(NamedTuple):
-    trial: Trial
-    backend: str
-    strategy: str
-    results: Results  # In global order, on the first rank's CPU. Empty on the other ranks.
+        return self.kv_layout if self.kv_layout and name in ("k", "v", "dk", "dv") else self.layout
 
 
 def prepare(name: str, problem: Problem, world_size: int) -> Trial:
     if name in FUNCTIONS:
         if "varlen" not in name:
-            problem = problem._replace(boundaries=[0, problem.boundaries[-1]])
+            whole = problem.pattern._replace(boundaries=[0, problem.q.shape[1]])
+            problem = problem._replace(pattern=whole)
         _check_fit(name, problem, world_size)
-    cut, mask = (
-        LAYOUTS[FUNCTIONS.get(name, name)],
-        problem.mask and problem.mask.over(problem.boundaries),
-    )
-    if name == "balanced" and mask:
-        cut = functools.partial(Layout.balanced, mask=mask)
-    sides = problem.boundaries, problem.key_boundaries or problem.boundaries
-    return Trial(name, problem, cut(sides[0], world_size), cut(sides[1], world_size), mask)
+    return Trial(name, problem, *problem.pattern.layouts(FUNCTIONS.get(name, name), world_size))
 
 
 def _check_fit(name: str, problem: Problem, world_size: int) -> None:
@@ -85,7 +63,7 @@ def _check_fit(name: str, problem: Problem, world_size: int) -> None:
     if "varlen" in name and q[0] > 1:
         raise ValueError(f"{name} takes no batch, and this one is {q[0]}; make it 1, {remedy}")
     chunks = world_size * (2 if FUNCTIONS[name] == "zigzag" else 1)
-    for start, stop in pairwise([0, q[1]] if "llama3" in name else problem.boundaries):
+    for start, stop in pairwise([0, q[1]] if "llama3" in name else problem.pattern.boundaries):
         if (stop - start) % chunks:
             raise ValueError(
                 f"{name} cannot cut {stop - start} tokens into {chunks} equal chunks; "
@@ -93,9 +71,9 @@ def _check_fit(name: str, problem: Problem, world_size: int) -> None:
             )
 
 
-def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Run:
-    """Collective: the forward and backward on every rank."""
-    rank, (name, problem, layout, kv_layout, mask) = dist.get_rank(), trial
+def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Results:
+    """Every rank runs forward and backward. The first gets all results, unsharded, on its CPU."""
+    rank, (name, problem, layout, kv_layout) = dist.get_rank(), trial
     given = zip(problem._fields, problem[:4], strict=False)
     q, k, v, dout = (trial.layout_of(key).shard(x, rank, dim=1).to(device) for key, x in given)
     options: dict[str, Any] = {"scale": problem.scale, "backend": backend, "strategy": strategy}
@@ -105,19 +83,19 @@ def run(trial: Trial, device: torch.device, backend: str, strategy: str) -> Run:
         options |= {"chunk_size": problem.moba[0], "top_k": problem.moba[1], "return_chunks": True}
         call = functools.partial(ring_flash_attn.moba_attention, layout=layout, **options)
     else:
-        options |= {"mask": mask} if mask else {"causal": problem.causal, "window": problem.window}
+        seen = problem.pattern
+        options |= {"mask": seen.mask, "causal": seen.causal, "window": seen.window}
         options |= {"kv_layout": kv_layout, "return_lse": True}
         call = functools.partial(ring_flash_attn.attention, layout=layout, **options)
     mine = {key: x.cpu() for key, x in _differentiate(call, q, k, v, dout).items()}
 
     parts: list[Any] = [None] * layout.world_size
     dist.gather_object(mine, None if rank else parts)
-    results = {
+    return {
         key: trial.layout_of(key).unshard([part[key] for part in parts], TOKEN_DIMS[key])
         for key in mine
         if rank == 0
     }
-    return Run(trial, _backend_name(backend, q, v, problem.scale), strategy, results)
 
 
 def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
@@ -130,7 +108,7 @@ def _differentiate(call: Callable[..., Any], *tensors: Tensor) -> Results:
 
 
 def _drop_in(trial: Trial, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    name, problem, layout, *_ = trial
+    name, problem, layout, _ = trial
     tensors = [q, k, v]
     if "packed" in name:
         loose = 0 if "qkvpacked" in name else 1
@@ -140,9 +118,9 @@ def _drop_in(trial: Trial, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[
     extra: list[Any] = []
     if "llama3" in name:
         *extra, local_k_slice = ring_flash_attn.llama3_flash_attn_prepare_cu_seqlens(
-            cu_seqlens, problem.causal, rank, layout.world_size
+            cu_seqlens, problem.pattern.causal, rank, layout.world_size
         )
-        extra += [1, local_k_slice]
+        extra += [1, local_k_slice]  # The 1 is heads_k_stride.
     elif "varlen" in name:
         local = cu_seqlens // layout.world_size
         extra = [local, int(local.diff().max())]
@@ -151,18 +129,18 @@ def _drop_in(trial: Trial, rank: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[
         *(x[0] if extra else x for x in tensors),
         *extra,
         softmax_scale=problem.scale,
-        causal=problem.causal,
-        window_size=problem.window,
+        causal=problem.pattern.causal,
+        window_size=problem.pattern.window,
         return_attn_probs=True,
     )
     return (out[None], lse[None]) if extra else (out, lse)
 
 
-def _backend_name(asked: str, q: Tensor, v: Tensor, scale: float | None) -> str:
-    """What "auto" came to, by the rule that the call itself used."""
-    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return backends.candidates(asked, q.device, shape_of(q, v), scoring, deterministic)[0]
+def backend_name(asked: str, problem: Problem, device: torch.device) -> str:
+    """The back end that "auto" stands for, by the rule that `attention` uses."""
+    shape = shape_of(problem.q, problem.v)
+    scoring = Scoring(shape.head_dim**-0.5 if problem.scale is None else problem.scale)
+    return backends.candidates(asked, device, shape, scoring, deterministic=False)[0]
 
 
 def check_flash_attention(problem: Problem, device: torch.device) -> None:
@@ -180,23 +158,23 @@ def check_flash_attention(problem: Problem, device: torch.device) -> None:
 
 def flash_attention(problem: Problem, device: torch.device) -> tuple[str, Results]:
     """Whose copy of FlashAttention-2 ran, and its results. A batch runs as one long pack."""
-    batch, tokens = problem.q.shape[:2]
-    starts = [row * tokens + start for row in range(batch) for start in problem.boundaries[:-1]]
+    (batch, tokens), seen = problem.q.shape[:2], problem.pattern
+    starts = [row * tokens + start for row in range(batch) for start in seen.boundaries[:-1]]
     cu_seqlens = torch.tensor([*starts, batch * tokens], dtype=torch.int32, device=device)
-    longest = max(stop - start for start, stop in pairwise(problem.boundaries))
+    longest = max(stop - start for start, stop in pairwise(seen.boundaries))
     pack = cu_seqlens, cu_seqlens, longest, longest
     try:
         from flash_attn import __version__, flash_attn_varlen_func
     except ImportError:
         source = f"PyTorch {torch.__version__}'s copy of its kernels"
-        left, right = (None if side < 0 else side for side in problem.window)
+        left, right = (None if side < 0 else side for side in seen.window)
         options: dict[str, Any] = {"window_size_left": left, "window_size_right": right}
-        options |= {"dropout_p": 0.0, "is_causal": problem.causal, "return_debug_mask": False}
+        options |= {"dropout_p": 0.0, "is_causal": seen.causal, "return_debug_mask": False}
         options |= {"scale": problem.scale}
         forward = torch.ops.aten._flash_attention_forward
     else:
         source, forward = f"the flash-attn package, {__version__}", flash_attn_varlen_func
-        options = {"window_size": problem.window, "causal": problem.causal}
+        options = {"window_size": seen.window, "causal": seen.causal}
         options |= {"softmax_scale": problem.scale, "return_attn_probs": True}
 
     def call(*qkv: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,21 @@
 """The unsharded inputs of `check`: drawn at random, or read from a user's file."""
 
 import argparse
-import os
+import math
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..planning.boundaries import read_boundaries
 from ..planning.limits import MAX_TOKENS
-from . import masks
-from .words import DTYPES, check_memory
+from . import flags, launch
+from .flags import Pattern
+from .words import blaming, check_memory
 
+HEADS = 5
 # Multiples of 48, so that 1, 2, 3, 4, 6 and 8 ranks all get the same problem.
 _LENGTHS = {"cuda": (144, 1104, 2784), "cpu": (48, 144, 288)}
 _REQUIRED, _OPTIONAL = ("q", "k", "v"), ("dout", "cu_seqlens", "scale")
@@ -27,72 +29,60 @@ class Problem(NamedTuple):
     k: Tensor
     v: Tensor
     dout: Tensor
-    boundaries: list[int]
     scale: float | None
-    causal: bool
-    window: tuple[int, int]
-    moba: tuple[int, int] | None  # The chunk size and top-k.
-    mask: masks.Named | None
-    key_boundaries: list[int] | None
+    pattern: Pattern
+    moba: list[int] | None  # The chunk size and top-k.
 
 
 def problem(args: argparse.Namespace, device: torch.device, world_size: int) -> Problem:
     generator = torch.Generator().manual_seed(0)
-    lengths, named, keys = args.documents, masks.named(args), None
-    if args.input:
-        for name in ("batch", "heads", "kv_heads", "head_size", "keys"):
-            if getattr(args, name):
-                flag = name.replace("_", "-")
-                raise ValueError(f"--input sets the shape; leave out --{flag}")
-        try:
-            x = _read(args.input, DTYPES.get(args.dtype))
-            boundaries = _boundaries(x.get("cu_seqlens"), lengths, x["q"].shape[1])
-            values = 2 * sum(x[name].numel() for name in ("q", "v"))
-            _check_size(values, x["q"].dtype, device, "checking it", "save fewer tokens or heads")
-        except ValueError as error:
-            raise ValueError(f"--input {args.input}: {error}") from None
-    else:
-        lengths = lengths or [n + -n % (2 * world_size) for n in _LENGTHS[device.type]]
-        batch, heads, size = args.batch or 1, args.heads or 5, args.head_size or 128
-        dtype, tokens = DTYPES[args.dtype or "bf16"], sum(lengths)
-        keys = masks.key_boundaries(args, len(lengths))
-        rows, kv_heads = keys[-1] if keys else tokens, args.kv_heads or heads
-        _check_size(
-            2 * batch * (tokens * heads + rows * kv_heads) * size,
-            dtype,
-            device,
-            f"checking {batch} x {max(tokens, rows):,} tokens "
-            f"with {heads}/{kv_heads} heads of {size}",
-            "pass smaller --documents, --batch, --heads, --kv-heads or --head-size",
-        )
-        boundaries = read_boundaries([0, *accumulate(lengths)], "--documents").tolist()
-        x = {
-            name: torch.randn(batch, *shape, size, generator=generator).to(dtype)
-            for name, shape in {
-                "q": (tokens, heads),
-                **dict.fromkeys("kv", (rows, kv_heads)),
-            }.items()
-        }
-
+    x, seen = _saved(args, device) if args.input else _random(args, device, world_size, generator)
     q, k, v = (x[name] for name in _REQUIRED)
     if "dout" not in x:
         x["dout"] = torch.randn(*q.shape[:3], v.shape[3], generator=generator).to(q.dtype)
     scale = x["scale"].item() if "scale" in x else None
     # Any larger size means the same, and would overflow in the reference.
-    window, moba = (tuple(min(n, MAX_TOKENS) for n in x) for x in (args.window, args.moba or ()))
-    mask: Any = args.causal, window, moba or None, named, keys
-    return Problem(q, k, v, x["dout"], boundaries, scale, *mask)
+    moba = args.moba and [min(size, MAX_TOKENS) for size in args.moba]
+    return Problem(q, k, v, x["dout"], scale, seen, moba)
 
 
-def _check_size(
+def _random(
+    args: argparse.Namespace, device: torch.device, world_size: int, generator: torch.Generator
+) -> tuple[dict[str, Tensor], Pattern]:
+    # The zigzag drop-in functions cut each document into two equal chunks for each rank.
+    lengths = args.documents or [n + -n % (2 * world_size) for n in _LENGTHS[device.type]]
+    shape, seen = flags.shape(args, HEADS), flags.pattern(args, [0, *accumulate(lengths)])
+    q = shape.batch, sum(lengths), shape.heads, shape.head_dim
+    kv = shape.batch, (seen.key_boundaries or seen.boundaries)[-1], shape.kv_heads, shape.head_dim
+    what = f"checking q of shape {q} with k and v of {kv}"
+    remedy = "pass smaller --documents, --keys, --batch, --heads, --kv-heads or --head-size"
+    _check_memory(math.prod(q) + math.prod(kv), shape.dtype, device, what, remedy)
+    drawn = (torch.randn(size, generator=generator).to(shape.dtype) for size in (q, kv, kv))
+    return dict(zip(_REQUIRED, drawn, strict=True)), seen
+
+
+def _saved(args: argparse.Namespace, device: torch.device) -> tuple[dict[str, Tensor], Pattern]:
+    try:
+        x = _read(args.input, flags.DTYPES.get(args.dtype))
+        boundaries = _boundaries(x.get("cu_seqlens"), args.documents, x["q"].shape[1])
+        values = x["q"].numel() + x["v"].numel()
+        _check_memory(values, x["q"].dtype, device, "checking it", "save fewer tokens or heads")
+    except ValueError as error:
+        raise ValueError(f"--input {args.input}: {error}") from None
+    return x, flags.pattern(args, boundaries)
+
+
+def _check_memory(
     values: int, dtype: torch.dtype, device: torch.device, what: str, remedy: str
 ) -> None:
-    """`values` counts q, k, v and dout. The results have as many."""
-    # Every rank draws the whole problem. The first also holds all results, and compares in fp64.
-    held = values * dtype.itemsize * (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + 1)
-    check_memory(held + 16 * values * (device.type == "cpu"), what, remedy)
+    """`values` counts those of q and v. With k and dout there are twice as many."""
+    inputs = 2 * values * dtype.itemsize  # The results take as much.
+    reference = 2 * (2 * values * 8)  # The inputs and results again, in fp64.
+    # Every rank of this machine holds all of the inputs, and the first also all of the results.
+    held = inputs * (launch.local_ranks() + 1)
+    check_memory(held + reference * (device.type == "cpu"), what, remedy)
     if device.type == "cuda":
-        check_memory((16 + 2 * dtype.itemsize) * values, what, remedy, device)
+        check_memory(2 * inputs + reference, what, remedy, device)
 
 
 def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
@@ -111,7 +101,7 @@ def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
         saved = x[name].dtype
         if not saved.is_floating_point:
             raise ValueError(f"{name} is {saved}; save floating-point values")
-        if dtype is None and saved not in DTYPES.values():
+        if dtype is None and saved not in flags.DTYPES.values():
             raise ValueError(f"{name} is {saved}, which attention does not take; pass --dtype")
         if dtype is None and saved != x["q"].dtype:
             raise ValueError(f"{name} is {saved}, but q is {x['q'].dtype}; pass --dtype")
@@ -125,21 +115,15 @@ def _read(path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
 
 
 def _load(path: Path) -> dict[str, Tensor]:
-    try:
+    with blaming("reading it needs safetensors", "pip install safetensors", ImportError):
         from safetensors import SafetensorError, safe_open
-    except ImportError:
-        raise ValueError("reading it needs safetensors; pip install safetensors") from None
     if not path.is_file():
-        raise ValueError("there is no such file")
-    try:
+        raise ValueError("there is no such file; name a safetensors file")
+    remedy = "write it with safetensors.torch.save_file, and copy it whole, as binary"
+    with blaming("it cannot be read as safetensors", remedy, SafetensorError, OSError):
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, OSError) as error:
-        raise ValueError(
-            f"it cannot be read as safetensors ({error}); "
-            "write it with safetensors.torch.save_file, and copy it whole, as binary"
-        ) from None
     if misplaced := set(metadata) & set(_OPTIONAL):
         raise ValueError(f"{min(misplaced)} is in the metadata; save it as a tensor")
     return tensors
@@ -150,7 +134,7 @@ def _check_shapes(x: dict[str, Tensor]) -> None:
     found = f"q, k and v have shapes {tuple(q)}, {tuple(k)} and {tuple(v)}"
     if len(q) not in (3, 4) or any(len(s) != len(q) or 0 in s for s in (q, k, v)):
         raise ValueError(f"{found}; save each as {_SHAPES}, and none empty")
-    # Models hold heads before tokens. With equal head counts only the sizes give that away.
+    # Models hold heads before tokens. A file that does too seems to have very many heads.
     if k[:-2] != q[:-2] or v[:-1] != k[:-1] or q[-2] > max(q[-3], 128):
         raise ValueError(f"{found}; save the same tokens of each, before the heads: {_SHAPES}")
     if "dout" in x and x["dout"].shape != (out := (*q[:-1], v[-1])):
@@ -158,14 +142,12 @@ def _check_shapes(x: dict[str, Tensor]) -> None:
 
 
 def _boundaries(saved: Tensor | None, lengths: list[int] | None, tokens: int) -> list[int]:
-    if saved is not None and lengths:
+    if saved is None:
+        source, boundaries = "--documents", [0, *accumulate(lengths or [tokens])]
+    elif lengths:
         raise ValueError("it has cu_seqlens of its own; leave out --documents")
-    given = [0, *accumulate(lengths or [tokens])] if saved is None else saved
-    if lengths and sum(lengths) != tokens:
-        raise ValueError(f"q has {tokens} tokens, but --documents covers {sum(lengths)}; cover all")
-    boundaries = read_boundaries(given).tolist()
+    else:
+        source, boundaries = "cu_seqlens", read_boundaries(saved).tolist()
     if boundaries[-1] != tokens:
-        raise ValueError(
-            f"q has {tokens} tokens, but cu_seqlens covers {boundaries[-1]}; cover all"
-        )
+        raise ValueError(f"q has {tokens} tokens, but {source} covers {boundaries[-1]}; cover all")
     return boundaries

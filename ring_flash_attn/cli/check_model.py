@@ -1,57 +1,64 @@
 """`check --model`: a transformers model, split over the ranks, beside the same in one process."""
 
 import argparse
-import contextlib
-import json
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import launch, words
-from .check_calls import LAYOUTS
+from ..planning.limits import MAX_TOKENS
+from . import flags, launch
+from .check_report import as_json
 from .shrink import shrunken
+from .words import blaming, check_memory
 
-# Rounding in fp32 stays below it, and a token in a wrong place is far above.
+# Rounding in fp32 gives smaller errors than this, and one misplaced token far larger ones.
 TOLERANCE = 1e-3
-_FLAGS = ("model", "shrink", "documents", "layout", "backend", "strategy", "json")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("a transformers model, in place of attention").add_argument
-    add("--model", metavar="NAME_OR_FOLDER", help="compare its logits, loss and gradients, in fp32")
-    add("--shrink", action="store_true", help="a small random copy, which needs only its config")
-    parser.set_defaults(default_of=parser.get_default)
+_FLAGS = "--model", "--shrink", "--documents", "--layout", "--backend", "--strategy", "--json"
 
 
 def main(args: argparse.Namespace) -> int:
     """The first rank prints the report. All return 1 if any error is above the tolerance."""
-    if not args.model:
+    if args.model is None:
         raise ValueError("--shrink is given without a model; pass --model NAME_OR_FOLDER too")
-    for name, value in vars(args).items():
-        if name not in (*_FLAGS, "command") and value != args.default_of(name):
-            raise ValueError(f"--model takes only --{', --'.join(_FLAGS[1:])}; leave out {name}")
+    others = [flag for flag in flags.given(args) if flag not in _FLAGS]
+    flags.refuse(args, "--model", others, f"it takes only {', '.join(_FLAGS[1:])}")
     if len(args.layout) > 1:
         raise ValueError(f"--layout is {' '.join(args.layout)}; with --model, pass one")
-    options = {"layout": LAYOUTS[(*args.layout, "zigzag")[0]], "backend": args.backend}
+    layout = flags.LAYOUTS[args.layout[0] if args.layout else "zigzag"]
 
     with launch.process_group() as device:
-        model = _load(args.model, args.shrink, device)
         lengths = args.documents or [16 * dist.get_world_size() + 45, 23]
+        model = _load(args.model, args.shrink, device)
+        _check_rows(model, lengths)
         batch = random_batch(model, lengths)
-        mine = compare(model, batch, None, strategy=args.strategy, **options)
+        mine = compare(
+            model, batch, None, layout=layout, backend=args.backend, strategy=args.strategy
+        )
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, mine)
         passed = all(error <= TOLERANCE for errors in ranks for error in errors.values())
         if dist.get_rank() == 0:
-            lengths = batch["attention_mask"].sum(1).tolist()
-            report: dict[str, Any] = {"model": type(model).__name__, "documents": lengths}
-            report |= {"ranks": ranks, "passed": passed}
-            print(json.dumps(report) if args.json else _as_text(report), flush=True)
+            rows = batch["attention_mask"].sum(1).tolist()
+            report = dict(model=type(model).__name__, documents=rows, ranks=ranks, passed=passed)
+            print(as_json(report) if args.json else _as_text(report), flush=True)
     return 0 if passed else 1
+
+
+def _check_rows(model: Any, lengths: list[int]) -> None:
+    config, longest = model.config.get_text_config(), max(lengths)
+    # A table of positions has a last row, but RoPE goes on past the trained length.
+    rope = any("rope" in setting for setting in config.to_dict())
+    most = (not rope and getattr(config, "max_position_embeddings", None)) or MAX_TOKENS
+    what = f"--documents with a longest row of {longest:,}"
+    if not 2 <= longest <= most:  # One token alone has no next token, and so no loss.
+        raise ValueError(f"{what} does not suit this model; make it 2 to {most:,} tokens")
+    # The model in one process keeps every layer's attention weights, in fp32.
+    heads = getattr(config, "num_hidden_layers", 1) * getattr(config, "num_attention_heads", 1)
+    needed = 4 * heads * len(lengths) * longest**2
+    check_memory(needed, what, "pass shorter rows", model.device)
 
 
 def random_batch(model: Any, lengths: Sequence[int], side: str = "right") -> dict[str, Tensor]:
@@ -111,18 +118,17 @@ def _results(model: Any, batch: dict[str, Tensor]) -> dict[str, list[Tensor]]:
     }
 
 
-def _error(ours: Iterable[Tensor], exact: Sequence[Tensor]) -> float:
+def _error(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     pairs = [(a, b) for a, b in zip(ours, exact, strict=True) if b.numel()]
     largest = torch.stack([b.abs().max() for _, b in pairs]).max().clamp(min=1e-30)
     return float(torch.stack([(a - b).abs().max() for a, b in pairs]).max() / largest)
 
 
 def _load(name: str, shrink: bool, device: torch.device) -> Any:
-    try:
+    with blaming("--model needs transformers", "pip install transformers", ImportError):
         import transformers
-    except ImportError as error:
-        raise ValueError("--model needs transformers; run `pip install transformers`") from error
-    with _blaming(f"--model is {name}, which transformers cannot load", "pass a name or a folder"):
+    # transformers raises exceptions of many kinds, so all are caught.
+    with blaming(f"transformers cannot load --model {name}", "pass a name or a folder", Exception):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, x, None) for x in config.architectures or ())
         kind = next(named, None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -132,26 +138,18 @@ def _load(name: str, shrink: bool, device: torch.device) -> Any:
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     torch.manual_seed(0)
     if shrink:
-        with _blaming(f"--shrink makes no model of {name} that runs", "check its real weights"):
+        with blaming(f"--shrink makes no model of {name} that runs", "leave it out", Exception):
             model = kind._from_config(shrunken(config), **options)
             model(**random_batch(model, [8]), use_cache=False)
     else:
-        card = device if device.type == "cuda" else None
-        copies = 3 * (1 if card else int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        words.check_memory(copies * size, f"{name} and its gradients", "pass --shrink", card)
-        with _blaming(f"the weights of {name} cannot be loaded", "pass --shrink"):
+        # Each rank holds the weights and two sets of gradients. On the CPU they share one memory.
+        size *= 3 * (launch.local_ranks() if device.type == "cpu" else 1)
+        check_memory(size, f"{name} and its gradients", "pass --shrink", device)
+        with blaming(f"the weights of {name} cannot be loaded", "pass --shrink", Exception):
             model = kind.from_pretrained(name, **options)
     if getattr(text := model.config.get_text_config(), "pad_token_id", None) is None:
         text.pad_token_id = 0  # A pooling head takes several rows only if it has one.
     return model.to(device).eval()
-
-
-@contextlib.contextmanager
-def _blaming(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # transformers raises many kinds.
-        raise ValueError(f"{what} ({type(error).__name__}: {error}); {remedy}") from error
 
 
 def _as_text(report: dict[str, Any]) -> str:

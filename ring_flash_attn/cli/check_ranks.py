@@ -14,31 +14,29 @@ import torch.distributed as dist
 from .. import __version__
 from ..comm import agreement
 from ..comm.transport import Transfer, Transport, transport_of
-from ..kernels import backends
-from ..kernels.interface import Scoring
-from ..runtime.validate import shape_of
+from .check_calls import backend_name
 from .check_inputs import Problem
 
 Record = dict[str, Any]
 
 _ALIKE = "card", "versions", "backend", "channel"
-_SLOW = 3  # Times the median of the links of its kind, inside a machine or between two.
+_SLOW = 3  # Times the median. Links inside a machine and between two have a median each.
 
 
 def describe(problem: Problem, device: torch.device) -> list[Record]:
-    """Collective. The JSON's "ranks"."""
+    """A record of each rank, as in the JSON's "ranks". Every rank must call it."""
     transport, on_gpu = transport_of(None), device.type == "cuda"
     settings: list[Any] = [None] * transport.size
     dist.all_gather_object(settings, os.environ.get(agreement.CHECK_VARIABLE) or "1")
     if len(set(settings)) > 1:
         raise ValueError(f"{agreement.CHECK_VARIABLE} is {settings}, by rank; set it alike on all")
     state = agreement.state(transport) if transport.peers else "one rank"
-    size, shape = 2**26 if on_gpu else 2**22, shape_of(problem.q, problem.v)
+    size = 2**26 if on_gpu else 2**22
     mine = {
         "host": socket.gethostname(),
         "card": torch.cuda.get_device_name(device) if on_gpu else "CPU",
         "versions": _versions(on_gpu),
-        "backend": backends.candidates("auto", device, shape, Scoring(1.0), False)[0],
+        "backend": backend_name("auto", problem, device),
         "channel": f"off ({state})" if isinstance(state, str) else "connected",
         "transfer_bytes": size,
         "transfer_ms": _transfer_ms(transport, device, size) if transport.peers else None,
@@ -58,19 +56,19 @@ def _versions(on_gpu: bool) -> str:
 
 
 def _transfer_ms(transport: Transport, device: torch.device, size: int) -> float:
-    """To the next rank. Even ranks send and then odd ones, so that a slow link slows no other."""
+    """The best of three sends to the next rank. Neighbours take turns, to time one link alone."""
     rank, world, best = transport.rank, transport.size, float("inf")
     transport.connect(device)
     buffer = torch.zeros(size, dtype=torch.uint8, device=device)
 
-    def turn_of(sender: int) -> int:
+    def turn_of(sender: int) -> int:  # In an odd world, the last rank and the first are both even.
         return 2 if world % 2 and sender == world - 1 else sender % 2
 
     for turn in [0, 1, 2] * 3:
         to = {(rank + 1) % world: size} if turn == turn_of(rank) else {}
         source = {(rank - 1) % world: size} if turn == turn_of((rank - 1) % world) else {}
         transport.all_reduce(together := buffer.new_zeros(1))
-        together.item()
+        together.item()  # A barrier, so that both ends start at once.
         start = time.perf_counter()
         ends = buffer[: size * len(to)], buffer[: size * len(source)]
         for work in transport.exchange([Transfer("send", *ends, to, source)]):

@@ -1,5 +1,6 @@
 """Measures a run of `check` against the reference, and prints it as tables or JSON."""
 
+import argparse
 import json
 from typing import Any, cast
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from .. import reference, reference_masks, reference_moba
 from ..planning.layout import Layout
 from . import launch, words
-from .check_calls import FUNCTIONS, TOKEN_DIMS, Results, Run, flash_attention
+from .check_calls import FUNCTIONS, TOKEN_DIMS, Results, Trial, backend_name, flash_attention
 from .check_inputs import Problem
 from .words import several
 
@@ -17,24 +18,24 @@ Record = dict[str, Any]
 Verdicts = dict[str, reference.Verdict]
 
 
-def measure(run: Run, device: torch.device, against: bool) -> Record:
+def measure(trial: Trial, ours: Results, device: torch.device, args: argparse.Namespace) -> Record:
     """One entry of the JSON's "checks"."""
-    name, problem, layout, *_ = run.trial
+    name, problem, seen = trial.name, trial.problem, trial.problem.pattern
     q, k, v, dout = (x.to(device) for x in problem[:4])
-    ours = {key: x.to(device) for key, x in run.results.items()}
+    ours = {key: x.to(device) for key, x in ours.items()}
     judge = _judge_moba if problem.moba else _judge
     verdicts, exact, moba = judge(ours, problem._replace(q=q, k=k, v=v, dout=dout))
-    source, theirs = flash_attention(problem, device) if against else (None, {})
+    source, theirs = flash_attention(problem, device) if args.against else (None, {})
 
     results = {}
     for key in exact:
-        layout, dim = run.trial.layout_of(key), TOKEN_DIMS[key]
+        layout, dim = trial.layout_of(key), TOKEN_DIMS[key]
         results[key] = {
             "value": _size(exact[key].abs()),
             "error": _by_rank(reference.difference(ours[key], exact[key]), layout, dim),
             "rule": _rule(verdicts[key]),
         }
-        if against:
+        if args.against:
             results[key]["flash_attn"] = {
                 "difference": _by_rank(reference.difference(ours[key], theirs[key]), layout, dim),
                 "error": _size(reference.difference(theirs[key], exact[key])),
@@ -42,18 +43,18 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
     return {
         "function": name if name in FUNCTIONS else "moba_attention" if moba else "attention",
         "layout": FUNCTIONS.get(name, name),
-        "backend": run.backend,
-        "strategy": run.strategy,
-        "ranks": layout.world_size,
+        "backend": backend_name(args.backend, problem, device),
+        "strategy": args.strategy,
+        "ranks": trial.layout.world_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "shared_gpu": launch.shares_gpu(),
         "dtype": str(q.dtype).removeprefix("torch."),
         "shapes": {"q": list(q.shape), "k": list(k.shape), "v": list(v.shape)},
-        "cu_seqlens": problem.boundaries,
-        "causal": problem.causal and not problem.mask,
-        "window": problem.window,
-        "mask": problem.mask and str(problem.mask),
-        "kv_cu_seqlens": problem.key_boundaries,
+        "cu_seqlens": seen.boundaries,
+        "causal": seen.causal,
+        "window": seen.window,
+        "mask": seen.named and str(seen.named),
+        "kv_cu_seqlens": seen.key_boundaries,
         "scale": q.shape[3] ** -0.5 if problem.scale is None else problem.scale,
         "flash_attn": source,
         "moba": moba,
@@ -63,11 +64,11 @@ def measure(run: Run, device: torch.device, against: bool) -> Record:
 
 
 def _judge(ours: Results, problem: Problem) -> tuple[Verdicts, Results, None]:
-    q, k, v, dout = problem[:4]
-    mask = problem.mask and reference_masks.within_each(*problem.mask, problem.boundaries)
+    q, k, v, dout, scale, seen, _ = problem
+    mask = seen.named and reference_masks.within_each(*seen.named, seen.boundaries)
     options = reference.Options(
-        problem.boundaries, problem.causal and not mask, problem.window, problem.scale,
-        kv_cu_seqlens=problem.key_boundaries, mask=mask,
+        seen.boundaries, seen.causal, seen.window, scale,
+        kv_cu_seqlens=seen.key_boundaries, mask=mask,
     )  # fmt: skip
     exact = reference.evaluate(q, k, v, options, dout)
     plain = reference.evaluate(q, k, v, options, dout, dtype=q.dtype) if q.itemsize == 2 else None
@@ -75,9 +76,9 @@ def _judge(ours: Results, problem: Problem) -> tuple[Verdicts, Results, None]:
 
 
 def _judge_moba(ours: Results, problem: Problem) -> tuple[Verdicts, Results, Record]:
-    q, k, v, dout = problem[:4]
-    chunk_size, top_k = cast(tuple[int, int], problem.moba)
-    options = reference_moba.Options(problem.boundaries, chunk_size, top_k, problem.scale)
+    q, k, v, dout, scale, seen, sizes = problem
+    chunk_size, top_k = cast(list[int], sizes)
+    options = reference_moba.Options(seen.boundaries, chunk_size, top_k, scale)
     verdicts, exact = reference_moba.judge(ours, q, k, v, options, dout)
     differing = (ours["chunks"] != reference_moba.choose(q, k, options)).any(3)
     record: Record = {"chunk_size": chunk_size, "top_k": top_k, "queries": differing.numel()}
@@ -98,11 +99,9 @@ def _by_rank(x: Tensor, layout: Layout, dim: int) -> Record:
     return {**_size(x), "ranks": ranks}
 
 
-def as_json(checks: list[Record], ranks: list[Record]) -> str:
-    passed = all(check["passed"] for check in checks)
-    text = json.dumps({"passed": passed, "checks": checks, "ranks": ranks})
-    # JSON has no NaN or infinity, so they become null.
-    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
+def as_json(report: Record) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2)
 
 
 def as_text(checks: list[Record]) -> str:

@@ -38,7 +38,11 @@ def process_group() -> Iterator[torch.device]:
 
 def shares_gpu() -> bool:
     """Whether this machine has more ranks than cards, which makes any timing meaningless."""
-    return 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 0 < torch.cuda.device_count() < local_ranks()
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _claim_device() -> torch.device:

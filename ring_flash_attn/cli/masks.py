@@ -1,29 +1,29 @@
-"""`--mask` and `--keys`, which `check` and `plan` share. docs/masks.md shows each kind."""
+"""The masks that `--mask` names. docs/masks.md draws each kind."""
 
-import argparse
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..planning.boundaries import Array, read_boundaries
+from ..planning.limits import MAX_TOKENS
 from ..planning.mask import Mask
 from ..planning.runs import ranges
 from ..planning.trapezoids import check_pieces
-from .plan_lengths import typed
+from .lengths import number
 
 
 def _blocks(cu: Array, size: int, first: int = 0) -> tuple[Array, Array]:
-    """Where blocks of `size` begin, from position `first` of each document on, and its end."""
+    """Cuts each document from position `first` on. Gives each block's start and document's end."""
     counts = np.maximum(-((first - np.diff(cu)) // size), 0)
     check_pieces(int(counts.sum()))
     starts = (cu[:-1] + first).repeat(counts) + size * ranges(0 * counts, counts)
     return starts, cu[1:].repeat(counts)
 
 
-def _rectangles(cu: Array, *sides: Array) -> Mask:
-    return Mask.from_ranges((cu[-1], cu[-1]), np.stack(sides, 1))
+def _rectangles(cu: Array, queries: tuple[Array, Array], keys: tuple[Array, Array]) -> Mask:
+    """Each side is an array of starts and one of stops."""
+    return Mask.from_ranges((cu[-1], cu[-1]), np.stack([*queries, *keys], 1))
 
 
 def _head(cu: Array, length: int) -> tuple[Array, Array]:
@@ -31,7 +31,7 @@ def _head(cu: Array, length: int) -> tuple[Array, Array]:
 
 
 def _prefix(cu: Array, length: int) -> Mask:
-    return Mask.causal(cu) | _rectangles(cu, *_head(cu, length) * 2)
+    return Mask.causal(cu) | _rectangles(cu, _head(cu, length), _head(cu, length))
 
 
 def _chunks(cu: Array, size: int) -> Mask:
@@ -46,18 +46,20 @@ def _images(cu: Array, size: int, every: int) -> Mask:
     if size > every:
         raise ValueError(f"--mask is images {size} {every}; pass a SIZE of at most EVERY")
     starts, ends = _blocks(cu, every, every - size)
-    return Mask.causal(cu) | _rectangles(cu, *(starts, np.minimum(starts + size, ends)) * 2)
+    images = starts, np.minimum(starts + size, ends)
+    return Mask.causal(cu) | _rectangles(cu, images, images)
 
 
 def _answers(cu: Array, prompt: int, length: int) -> Mask:
     edges = np.union1d(cu, _blocks(cu, length, prompt)[0])
+    # A segment's root is the prompt, which is the first segment of its document.
     root = edges.searchsorted(cu[cu.searchsorted(edges[:-1], "right") - 1])
     return Mask.tree(edges, np.where(root == np.arange(len(root)), -1, root))
 
 
 def _global(cu: Array, reach: int, count: int) -> Mask:
     head, whole = _head(cu, count), (cu[:-1], cu[1:])
-    both = _rectangles(cu, *head, *whole) | _rectangles(cu, *whole, *head)
+    both = _rectangles(cu, head, whole) | _rectangles(cu, whole, head)
     return Mask.window(cu, reach, reach) | both
 
 
@@ -74,7 +76,7 @@ _KINDS: dict[str, tuple[str, Callable[..., Mask]]] = {
     "streaming": ("REACH COUNT", _streaming),
     "global": ("REACH COUNT", _global),
 }
-_USAGE = ", ".join(f"{kind} {sizes}" for kind, (sizes, _) in _KINDS.items())
+USAGE = ", ".join(f"{kind} {sizes}" for kind, (sizes, _) in _KINDS.items())
 
 
 class Named(NamedTuple):
@@ -90,49 +92,12 @@ class Named(NamedTuple):
         return " ".join(map(str, (self.kind, *self.sizes)))
 
 
-def add_arguments(add: Callable[..., Any]) -> None:
-    add("--no-causal", dest="causal", action="store_false", help="let tokens see later ones")
-    add("--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"))
-    add("--mask", nargs="+", metavar=("KIND", "SIZE"), help=f"in place of those: {_USAGE}")
-    add("--keys", nargs="+", metavar="LENGTH", help="of all documents' keys, or of each one's")
-
-
-def named(args: argparse.Namespace) -> Named | None:
-    if not args.mask:
-        return None
-    refuse("--mask", "it says all that a token sees", args, "--no-causal", "--window", "--keys")
-    kind, *given = args.mask
-    sizes = _lengths("--mask", given) if kind in _KINDS and given else []
-    if kind not in _KINDS or len(sizes) != len(_KINDS[kind][0].split()) or not all(sizes):
+def named(words: list[str]) -> Named:
+    kind, sizes = words[0], [number(word) for word in words[1:]]
+    whole = all(1 <= size <= MAX_TOKENS and size.is_integer() for size in sizes)
+    if kind not in _KINDS or len(sizes) != len(_KINDS[kind][0].split()) or not whole:
+        usage = f"{kind} {_KINDS[kind][0]}" if kind in _KINDS else f"one of {USAGE}"
         raise ValueError(
-            f"--mask is {' '.join(args.mask)}; pass one of {_USAGE}, with sizes from 1"
+            f"--mask is {' '.join(words)}; pass {usage}, with sizes from 1 to {MAX_TOKENS} tokens"
         )
-    return Named(kind, tuple(sizes))
-
-
-def key_boundaries(args: argparse.Namespace, documents: int) -> list[int] | None:
-    if not args.keys:
-        return None
-    if len(lengths := _lengths("--keys", args.keys)) not in (1, documents):
-        raise ValueError(
-            f"--keys has {len(lengths)} lengths, but there are {documents} documents; "
-            "pass one for each, or one for all"
-        )
-    lengths *= documents // len(lengths)
-    return read_boundaries([0, *accumulate(lengths)], "--keys").tolist()
-
-
-def refuse(flag: str, reason: str, args: argparse.Namespace, *others: str) -> None:
-    """Raises if any of the `others` is given beside `flag`."""
-    given = vars(args) | {"no-causal": not args.causal, "window": tuple(args.window) != (-1, -1)}
-    if clashes := [other for other in others if given[other[2:]]]:
-        raise ValueError(
-            f"{flag} does not go with {' or '.join(clashes)}: {reason}; leave out one or the other"
-        )
-
-
-def _lengths(flag: str, words: list[str]) -> list[int]:
-    try:
-        return typed(words)
-    except ValueError as error:
-        raise ValueError(f"{flag}: {error}") from None
+    return Named(kind, tuple(map(int, sizes)))

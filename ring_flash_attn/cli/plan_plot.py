@@ -1,8 +1,8 @@
 """The picture of `plan --plot`: who computes which pairs, and when."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps
@@ -16,16 +16,16 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ..planning.boundaries import Array
 from ..planning.runs import Ranges
-
-if TYPE_CHECKING:
-    from .plan import Option
+from .plan import Option
+from .words import blaming
 
 _PIXELS = 512
 _LANES = 32  # A larger world shows evenly spaced ranks.
 _COLOURS = {"forward kernel": "#9ecae1", "backward kernel": "#2171b5", "transfer": "#e6550d"}
+_whole_numbers = functools.partial(MaxNLocator, 8, integer=True, min_n_ticks=1)
 
 
-def draw(options: Sequence["Option"], path: Path) -> None:
+def draw(options: Sequence[Option], path: Path) -> None:
     world = options[0].spec.layout.world_size
     figure = Figure(figsize=(10, 0.4 + 2.7 * len(options)), layout="constrained")
     axes = figure.subplots(len(options), 2, width_ratios=[1, 2.4], squeeze=False)
@@ -37,13 +37,11 @@ def draw(options: Sequence["Option"], path: Path) -> None:
         timeline.set_xlim(0, 1.01e3 * max(other.cost.seconds for other in options))
     legend = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
     figure.legend(handles=legend, loc="outside lower right", ncols=3, frameon=False)
-    try:
+    with blaming(f"--plot {path} cannot be written", "name another file", OSError):
         figure.savefig(path, dpi=100)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be written ({error.strerror}); change --plot") from None
 
 
-def _matrix(axes: Axes, option: "Option", colours: ScalarMappable) -> None:
+def _matrix(axes: Axes, option: Option, colours: ScalarMappable) -> None:
     """Each row of pixels shows one query, drawn at random so that stripes do not alias."""
     layout = option.spec.layout
     rows, edges = (_pixels(x.num_tokens) for x in (layout, option.spec.key_layout))
@@ -72,7 +70,7 @@ def _pixels(tokens: int) -> Array:
     return np.arange(pixels + 1) * tokens // pixels
 
 
-def _timeline(axes: Axes, option: "Option") -> None:
+def _timeline(axes: Axes, option: Option) -> None:
     cost, world = option.cost, option.spec.layout.world_size
     shown = range(0, world, -(-world // _LANES))
     bars: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in _COLOURS}
@@ -94,7 +92,3 @@ def _timeline(axes: Axes, option: "Option") -> None:
         ylim=(shown[-1] + shown.step / 2, -shown.step / 2),
     )
     axes.yaxis.set_major_locator(_whole_numbers())
-
-
-def _whole_numbers() -> MaxNLocator:
-    return MaxNLocator(8, integer=True, min_n_ticks=1)

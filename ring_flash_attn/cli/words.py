@@ -1,19 +1,11 @@
-"""Names, phrases and limits that the commands share."""
+"""Phrases and errors that the commands share."""
 
 import contextlib
-import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
 import torch
-
-DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-}
 
 
 def several(count: int, noun: str) -> str:
@@ -28,9 +20,20 @@ def mask(causal: bool, window: Sequence[int], named: object, keys: Sequence[int]
     return ("causal" if causal else "not causal") + bounds
 
 
-def check_memory(needed: int, what: str, remedy: str, card: torch.device | None = None) -> None:
+@contextlib.contextmanager
+def blaming(what: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns these `kinds` of exception into bad input, which is reported without a traceback."""
+    try:
+        yield
+    except kinds as error:
+        cause = f" ({type(error).__name__}: {error})" if str(error) else ""
+        raise ValueError(f"{what}{cause}; {remedy}") from error
+
+
+def check_memory(needed: int, what: str, remedy: str, device: torch.device | None = None) -> None:
     """Refuses beforehand, since Linux grants what it has not got, and later kills the process."""
-    memory = torch.cuda.get_device_properties(card).total_memory if card else _host_memory()
+    card = device and device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if card else _host_memory()
     if needed > memory:
         raise ValueError(
             f"{what} would take about {needed >> 30:,} GiB, but "
@@ -39,9 +42,7 @@ def check_memory(needed: int, what: str, remedy: str, card: torch.device | None 
 
 
 def _host_memory() -> int:
-    limits = [sys.maxsize]
-    with contextlib.suppress(AttributeError):  # Windows.
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    memory = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):  # A container may have less.
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory

@@ -13,7 +13,7 @@ import torch
 
 import ring_flash_attn
 from ring_flash_attn import cli, reference
-from ring_flash_attn.cli import check_calls, check_ranks, launch
+from ring_flash_attn.cli import check_calls, check_ranks, flags, launch
 
 SMALL = "--heads 2 --head-size 8"
 
@@ -91,7 +91,7 @@ def test_every_drop_in_function_passes(gloo):
 
 def test_every_layout_passes_with_idle_ranks_a_batch_and_a_window(gloo):
     checks = passing(
-        f"--layout {' '.join(check_calls.LAYOUTS)} --documents 5 2 --batch 2 {SMALL} --kv-heads 1 "
+        f"--layout {' '.join(flags.LAYOUTS)} --documents 5 2 --batch 2 {SMALL} --kv-heads 1 "
         "--no-causal --window -1 2 --dtype fp32",
         gloo,
     )
@@ -100,6 +100,24 @@ def test_every_layout_passes_with_idle_ranks_a_batch_and_a_window(gloo):
         assert check["shapes"]["k"] == [2, 7, 1, 8]
         assert (check["causal"], check["window"], check["dtype"]) == (False, [-1, 2], "float32")
         assert check["results"]["out"]["error"]["ranks"][7] == {"max": 0, "mean": 0}
+
+
+def test_every_length_may_be_typed_as_for_plan():
+    [check] = passing(f"--layout zigzag --documents 0.25k 2x3 0 --window 1k 0 {SMALL}")
+    assert (check["cu_seqlens"], check["window"]) == ([0, 256, 259, 262, 262], [1024, 0])
+    [check] = passing(f"--moba 1k 2 --documents 8 {SMALL}")
+    assert check["moba"]["chunk_size"] == 1024
+
+
+def test_a_flag_at_its_default_clashes_with_nothing():
+    passing(f"--function ring_flash_attn_func --backend auto --documents 8 {SMALL}")
+    passing(f"--moba 4 2 --window -1 -1 --documents 8 {SMALL}")
+
+
+def test_balanced_is_cut_for_the_window_that_is_checked():
+    with mock.patch.dict(flags.LAYOUTS, balanced=mock.Mock(wraps=flags.LAYOUTS["balanced"])):
+        passing(f"--layout balanced --no-causal --window 1 2 --documents 8 {SMALL}")
+        assert flags.LAYOUTS["balanced"].call_args.kwargs == {"causal": False, "window": (1, 2)}
 
 
 def spoiled(group, line, key, amount):
@@ -149,16 +167,26 @@ def test_the_named_back_end_and_strategy_reach_the_call(gloo):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--function ring_flash_attn_func --backend torch", "no argument for --backend"),
-        ("--function ring_flash_attn_func --strategy ring", "no argument for --strategy"),
+        (
+            "--function ring_flash_attn_func --backend torch",
+            "leave out --backend, or else --function",
+        ),
+        (
+            "--function ring_flash_attn_func --strategy ring",
+            "leave out --strategy, or else --function",
+        ),
         ("--function ring_flash_attn_qkvpacked_func --kv-heads 1", "cannot stack"),
         ("--function ring_flash_attn_varlen_func --batch 2", "takes no batch"),
         ("--function zigzag_ring_flash_attn_func --documents 7", "7 tokens into 2 equal"),
-        ("--heads 3 --kv-heads 2", "q has 3 heads and k has 2"),
-        ("--window -2 0", "window"),
+        ("--heads 3 --kv-heads 2", "--heads is 3; pass a multiple of --kv-heads, 2"),
+        ("--window -2 0", "--window: got '-2'; pass a number of tokens, or -1"),
         ("--backend hopper --dtype fp64", "backend is 'hopper'"),
         ("--against flash-attn --dtype fp32", "--against flash-attn needs"),
         ("--input absent.safetensors --heads 2", "leave out --heads"),
+        ("--input absent.safetensors --batch 1 --keys 4", "leave out --batch and --keys, or else"),
+        ("--documents 4kb", "error: --documents: '4kb' is not a length"),
+        ("--documents 0", "--documents adds up to 0"),
+        ("--moba 8 two", "--moba: got 'two'; pass a whole number"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(line, message):
@@ -187,7 +215,7 @@ def test_a_file_may_hold_a_batch_and_be_cast_and_cut(saved):
 
 
 @pytest.mark.parametrize(
-    ("changes", "flags", "message"),
+    ("changes", "more", "message"),
     [
         ({"q": None, "query": torch.ones(6, 2, 8)}, "", "it holds k, query, v"),
         ({"softmax_scale": torch.ones(1)}, "", "it holds k, q, softmax_scale, v"),
@@ -208,9 +236,9 @@ def test_a_file_may_hold_a_batch_and_be_cast_and_cut(saved):
         ({}, "--documents 3 4", "--documents covers 7"),
     ],
 )
-def test_a_bad_file_is_refused_by_name_and_cause(saved, changes, flags, message):
+def test_a_bad_file_is_refused_by_name_and_cause(saved, changes, more, message):
     path = saved(**changes)
-    error = refusal(f"--input {path} {flags}")
+    error = refusal(f"--input {path} {more}")
     assert str(path) in error and message in error
 
 
@@ -256,9 +284,9 @@ def count_references(group):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["", "--batch 2 --heads 4 --kv-heads 2 --window 100 0"])
-def test_on_a_gpu_the_mean_error_is_close_to_flash_attentions(nccl, flags):
-    for check in passing(f"--against flash-attn {flags}", nccl):
+@pytest.mark.parametrize("more", ["", "--batch 2 --heads 4 --kv-heads 2 --window 100 0"])
+def test_on_a_gpu_the_mean_error_is_close_to_flash_attentions(nccl, more):
+    for check in passing(f"--against flash-attn {more}", nccl):
         assert check["backend"] != "torch"
         for name in ("out", "dq", "dk", "dv"):
             result = check["results"][name]

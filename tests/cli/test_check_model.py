@@ -9,7 +9,8 @@ import pytest
 
 from ring_flash_attn import cli
 from ring_flash_attn.adapters import hf_attention
-from tests.support.hf_models import build, config_of
+from ring_flash_attn.cli import check_model
+from tests.support.hf_models import build, config_of, transformers
 
 
 def _check(_, *arguments):
@@ -44,11 +45,30 @@ def test_a_model_that_is_split_wrongly_fails(tmp_path):
     assert code == 1 and "FAILED" in text
 
 
+def test_only_rope_may_go_past_the_trained_length(tmp_path, capsys):
+    arguments = "--model", tmp_path, "--shrink", "--documents"
+    transformers.GPT2Config(n_positions=20).save_pretrained(tmp_path)
+    assert [_check(None, *arguments, length)[0] for length in (20, 21)] == [0, 2]
+    assert "row of 21 does not suit this model; make it 2 to 20" in capsys.readouterr().err
+    config_of("llama", max_position_embeddings=20).save_pretrained(tmp_path)
+    assert _check(None, *arguments, 21)[0] == 0
+
+
+def test_nan_fails_and_leaves_the_json_valid(tmp_path):
+    config_of("llama").save_pretrained(tmp_path)
+    with mock.patch.object(check_model, "compare", return_value={"loss": float("nan")}):
+        code, text = _check(None, "--model", tmp_path, "--shrink", "--json")
+    assert code == 1 and json.loads(text)["ranks"] == [{"loss": None}]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--shrink", "--shrink is given without a model"),
-        ("--model {folder} --heads 2", "leave out heads"),
+        ("--model {folder} --heads 2", "leave out --heads, or else --model"),
+        ("--model {folder} --no-causal --kv-heads 2", "leave out --no-causal and --kv-heads,"),
+        ("--model {folder}/large --shrink --documents 1", "row of 1 does not suit this model"),
+        ("--model {folder}/large --shrink --documents 16m", "; pass shorter rows"),
         ("--model {folder}/large", "pass --shrink"),
         ("--model {folder}/missing/model", "transformers cannot load"),
         ("--model {folder}", "transformers cannot load"),

@@ -16,16 +16,25 @@ def a_small_machine(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [100_000_000, HUGE])
-@pytest.mark.parametrize("flag", ["documents", "batch", "heads", "kv-heads", "head-size"])
-def test_a_size_that_cannot_fit_gets_one_line(flag, size):
-    (line,) = refusal(f"--{flag} {size}").splitlines()
-    assert "GiB, but this machine has 1; pass smaller" in line and f"--{flag}" in line
+@pytest.mark.parametrize("flags", ["--batch {0}", "--heads {0}", "--kv-heads {0} --heads {0}"])
+def test_a_size_that_cannot_fit_gets_one_line(flags, size):
+    (line,) = refusal(flags.format(size)).splitlines()
+    assert "GiB, but this machine has 1; pass smaller" in line and flags.split()[0] in line
+
+
+@pytest.mark.parametrize("flag", ["--documents", "--keys"])
+def test_so_does_a_length(flag):
+    (line,) = refusal(f"{flag} 100m").splitlines()
+    assert "GiB, but this machine has 1; pass smaller" in line and flag in line
+    assert refusal(f"{flag} {HUGE}") == (
+        f"error: {flag}: '{HUGE}' is too long; pass 1 to 2147483647 tokens\n"
+    )
 
 
 def test_so_does_a_file_that_is_too_large_or_too_short(tmp_path, monkeypatch):
     save_file = pytest.importorskip("safetensors.torch").save_file
     save_file({name: torch.zeros(64, 2, 8) for name in "qkv"}, path := tmp_path / "qkv")
-    assert f"--documents covers {HUGE}" in refusal(f"--input {path} --documents {HUGE}")
+    assert f"--documents covers {2047 << 20}" in refusal(f"--input {path} --documents 2047m")
     monkeypatch.setattr(words, "_host_memory", lambda: 1 << 16)
     assert "save fewer tokens" in refusal(f"--input {path}")
 

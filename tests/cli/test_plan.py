@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ring_flash_attn.cli import main, plan, plan_lengths, words
+from ring_flash_attn.cli import lengths, main, plan, words
 
 LENGTHS = [12000, 512, 1024, 7]
 
@@ -55,6 +55,16 @@ def test_every_option_does_all_of_the_work_once(options):
         assert (sum(option["tokens"]), sum(option["pairs"])) == (19, 36 + 8 + 20)
 
 
+def test_per_document_is_planned_on_request_and_recommended_as_code(run, options):
+    line = "4 4 --world-size 2 --layout per-document --strategy ring"
+    assert options(line)["per-document", "ring"]["pairs"] == [2 * 3, 2 * 7]
+    assert "Recommended: Layout.contiguous(..., per_document=True) with" in run(line)
+
+
+def test_a_workload_in_which_no_query_has_a_key_has_no_work(run):
+    assert re.search(r"zigzag +ring.* 0-1 +0.00 ", run("0 5 --keys 5 0 --layout zigzag"))
+
+
 def test_modelled_time_tends_to_that_of_the_kernels_or_of_the_links(options):
     workload = "1m --heads 8 --layout zigzag --strategy ring"
     (fast,) = options(workload + " --tflops 100 --link 1e6").values()
@@ -91,14 +101,14 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
         ("", "pass either"),
         ("64 --file lengths.txt", "pass either"),
         ("--file no/such/file", "cannot be read"),
-        ("0", "add up to 0"),
+        ("0", "LENGTH adds up to 0"),
         ("64 -5", "'-5' is not a length"),
         ("1.5", "'1.5' is not a length"),
         ("65,536", "write 65536 or 65 536"),
         ("2048m", "pass 1 to 2147483647"),
         ("999999999x1", "limit of 1048576 documents"),
         ("1e30", "'1e30' is too long"),
-        ("2047m 1m", "add up to 2147483648"),
+        ("2047m 1m", "LENGTH adds up to 2147483648"),
         ("2047m --world-size 2", "would take about 55 GiB, but this machine has 16"),
         ("300m --layout striped", "on the striped layout would take"),
         ("16384x8k --world-size 4096 --layout zigzag", "on the zigzag layout would take"),
@@ -106,7 +116,9 @@ def test_plot_without_matplotlib_says_what_to_install(run, tmp_path, monkeypatch
         ("64 --heads 6 --kv-heads 4", "multiple of --kv-heads"),
         ("64 --head-size 600", "limit of 512"),
         ("64 --world-size 5000", "limit of 4096"),
-        ("64 --window -2 0", "window is"),
+        ("64 --window -2 0", "--window: got '-2'"),
+        ("64 --link 400M", "--link: got '400M'; pass a number from 1e-9 up, without a unit"),
+        ("--mask chunks 4 64k", "lengths before any flag"),
         ("64 --plot plan.bmp", "name a .png"),
     ],
 )
@@ -125,7 +137,7 @@ def test_running_out_of_memory_all_the_same_gives_one_line(run, monkeypatch):
     ["12000 512 1k 7", "12000,512,1024,7", "[12000, 512, 1024, 7]", "12_000 0.5K 1,024 1x7"],
 )
 def test_typed_lengths(words):
-    assert plan_lengths.typed(words.split()) == LENGTHS
+    assert lengths.typed(words.split(), "LENGTH") == LENGTHS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -154,12 +166,12 @@ def test_typed_lengths(words):
 )
 def test_saved_lengths(tmp_path, text, encoding):
     (tmp_path / "lengths").write_bytes(text.encode(encoding))
-    assert plan_lengths.read(tmp_path / "lengths") == LENGTHS
+    assert lengths.read(tmp_path / "lengths") == LENGTHS
 
 
 def test_a_cell_may_hold_a_whole_document(tmp_path):
     (path := tmp_path / "lengths.csv").write_text(f'text,length\n"{"a, " * 2**17}",7\n')
-    assert plan_lengths.read(path) == [7]
+    assert lengths.read(path) == [7]
 
 
 @pytest.mark.parametrize(
@@ -195,7 +207,7 @@ def test_a_cell_may_hold_a_whole_document(tmp_path):
 def test_an_unclear_file_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "lengths").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=message):
-        plan_lengths.read(tmp_path / "lengths")
+        lengths.read(tmp_path / "lengths")
 
 
 @pytest.mark.parametrize(
@@ -205,4 +217,4 @@ def test_an_unclear_file_is_refused_with_its_line(tmp_path, text, message):
 def test_a_list_of_something_else_is_refused(tmp_path, text, message):
     (path := tmp_path / "lengths.json").write_text(text)
     with pytest.raises(ValueError, match=message):
-        plan_lengths.read(path)
+        lengths.read(path)

@@ -1,4 +1,4 @@
-"""`--mask` and `--keys`, in both commands."""
+"""The flags that both commands take: `--mask`, `--keys`, `--window` and the shape."""
 
 import random
 
@@ -46,18 +46,30 @@ def test_plan_counts_their_pairs_and_draws_them(options, tmp_path, flags, pairs)
     ("flags", "message"),
     [
         ("--mask stairs 3", "--mask is stairs 3; pass one of prefix LENGTH, chunks SIZE"),
-        ("--mask frames", "--mask is frames; pass one of"),
+        ("--mask frames", "--mask is frames; pass frames SIZE"),
         ("--mask images 3", "images SIZE EVERY"),
         ("--mask images 0 5", "with sizes from 1"),
         ("--mask images 9 5", "pass a SIZE of at most EVERY"),
-        ("--mask frames big", "--mask: "),
+        ("--mask frames big", "--mask is frames big; pass frames SIZE, with sizes from 1"),
+        ("--mask frames 0", "--mask is frames 0; pass frames SIZE"),
+        ("--mask frames 1e30", "--mask is frames 1e30; pass frames SIZE"),
+        ("--mask images 2x4", "--mask is images 2x4; pass images SIZE EVERY"),
         ("--mask frames 4 --no-causal", "--mask does not go with --no-causal"),
         ("--mask frames 4 --keys 9", "--mask does not go with --keys"),
-        ("--keys 4 5", "--keys has 2 lengths, but there are 3 documents"),
+        ("--keys 4 5", "--keys has 2 lengths for 3 documents"),
+        ("--keys 0", "--keys adds up to 0"),
+        ("--keys many", "error: --keys: 'many' is not a length"),
+        ("--window 1.5 0", "--window: got '1.5'; pass a number of tokens, or -1 for no bound"),
+        ("--heads 6 --kv-heads 4", "--heads is 6; pass a multiple of --kv-heads, 4"),
+        ("--batch 0", "--batch: got '0'; pass a whole number from 1 up"),
+        ("--heads inf", "--heads: got 'inf'; pass a whole number from 1 up"),
+        ("--head-size 1k", "--head-size: got '1k'; pass a whole number from 1 to the limit of 512"),
+        ("--layout spiral", "--layout: invalid choice: 'spiral'"),
     ],
 )
 def test_both_commands_name_a_bad_one(run, flags, message):
-    assert message in run(f"8 8 8 {flags}", status=2) and message in refusal(f"{SMALL} {flags}")
+    (line,) = run(f"8 8 8 {flags}", status=2).splitlines()
+    assert message in line and refusal(f"{SMALL} {flags}") == line + "\n"
 
 
 def test_what_cannot_take_them_says_so(run):

@@ -1,40 +1,51 @@
-"""Document lengths as people type and save them. Where a reading would be a guess, it stops."""
+"""Numbers and lengths as people type and save them. Where a reading would be a guess, it stops."""
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from decimal import Decimal
 from itertools import chain, takewhile
 from pathlib import Path
 
 from ..planning.limits import MAX_DOCUMENTS, MAX_TOKENS
+from .words import blaming
 
-# \udca0 and \udc92 are Windows-1252's hard space and apostrophe. Its letters need no decoding.
+# Files are read as Unicode, where Windows-1252's hard space becomes \udca0 and its apostrophe
+# \udc92. Its letters are in no number, so they can stay undecoded.
 _BLANK = ' \t,;"\xa0\udca0\x1a'
+# Digits in groups of three, as any country writes them: 12,000 or 12'000 or 12.000,00.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,._'\u2019\s\udca0\udc92])\d{3}(\1\d{3})*((?!\1)[.,]0+)?")
-_NUMBER = re.compile(r"(?:(\d{1,9})[x*])?\+?(\d{1,40}(?:\.\d*)?(?:e[+-]?\d\d?)?)([km]?)", re.I)
+# The number of copies, as in 8x1k, and the length.
+_LENGTH = re.compile(r"(?:(\d{1,9})[x*])?(\+?\d{1,40}(?:\.\d*)?(?:e[+-]?\d\d?)?[km]?)", re.I)
 _NUMERIC = re.compile(r"\W*\d")
-# A length that is mistyped or missing, and so no title: q024, lOO, #REF!, a dash, n/a.
+# A first line such as q024, lOO, #REF!, a dash or n/a is a bad length. It must not pass as a title.
 _SLIP = re.compile(r"\w\d\d|#|([lIOo][\dlIOokmx,.]+|\W|(?i:[+-]?(inf|infinity|n/?an?|null|none)))$")
 _NAME = re.compile(r"(?<![a-z])((seq|doc)?len(gth)?s?|n?tokens?)(?![a-z])", re.I)
 _TOTAL = re.compile(r"(grand )?(total|sum)\b\W*", re.I)
-_REMARK = re.compile(r'[\s"]*(#(?!N/A|[A-Z/0]+[!?])|//|```)')
+_REMARK = re.compile(r'[\s"]*(#(?!N/A|[A-Z/0]+[!?])|//|```)')  # Not a spreadsheet's #N/A or #REF!.
 
 Line = tuple[str, str]  # Where it is, for errors, and its text.
 
 
-def typed(words: Sequence[str]) -> list[int]:
-    return _lengths(item for word in words for item in _split("LENGTH", word.strip("[]() ")))
+def number(text: str, suffixes: bool = True) -> float:
+    """As in 4096, 0.5 or 4k, where k is 1,024 and m is 1,024k. Any other text gives NaN."""
+    unit = {"k": 2**10, "m": 2**20}.get(text[-1:].lower()) if suffixes else None
+    try:
+        return float(text[:-1]) * unit if unit else float(text)
+    except ValueError:
+        return math.nan
+
+
+def typed(words: Sequence[str], flag: str) -> list[int]:
+    return _lengths(flag, (item for word in words for item in _split(flag, word.strip("[]() "))))
 
 
 def read(path: Path) -> list[int]:
     """A list, one length to a line, or the column of a table whose header says length or tokens."""
-    try:
+    with blaming(f"--file {path} cannot be read", "name a text file", OSError, UnicodeError):
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"{path} cannot be read ({error}); check --file") from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file; save the lengths as CSV or plain text")
     csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
@@ -45,7 +56,7 @@ def read(path: Path) -> list[int]:
     tables = filter(None, (_table(lines[at:]) for at in headers))
     if not (items := next(tables, None) or _list(lines)):
         raise ValueError(f"{path} holds no lengths; write one on each line")
-    lengths = _lengths(items)
+    lengths = _lengths(str(path), items)
     if len(lengths) > 2 and lengths[0] == 0 and lengths == sorted(lengths):
         raise ValueError(f"{path} rises from 0, like running totals; save the lengths, without 0")
     return lengths
@@ -73,7 +84,7 @@ def _table(lines: list[Line]) -> list[Line]:
     named = [n for n, name in enumerate(names) if _NAME.search(name)]
     if len(names) < 2 or (delimiter == " " and len(first) != len(names)):
         return []
-    # A title may name the lengths too, but then the header comes before any number under it.
+    # A title may say "length" too. It is no header unless a number comes before the next such line.
     below = takewhile(lambda row: not _NAME.search(" ".join(row)), chain([first], cells))
     if not any(map(_NUMERIC.match, chain(first, ("".join(x[named[0] :][:1]) for x in below)))):
         return []
@@ -100,7 +111,7 @@ def _list(lines: list[Line]) -> list[Line]:
             raise ValueError(f"{lines[0][0]} begins lists within a list; save one flat list")
         return [(where, word) for where, line in lines for word in re.findall(r'[^][\s,"]+', line)]
 
-    # Titles end at the last that names the lengths. With none such, there is at most one.
+    # Skip titles up to the last one that says "length" or the like. If none does, skip at most one.
     above = list(takewhile(lambda line: not _NUMERIC.match(line), (x for _, x in lines[:-1])))
     named = [n for n, line in enumerate(above, 1) if _NAME.search(line)]
     titles = max(named, default=int(bool(above) and not _SLIP.match(above[0])))
@@ -131,15 +142,14 @@ def _split(where: str, line: str) -> list[Line]:
     return [(where, word.strip('"')) for word in line.split(",") if word]
 
 
-def _lengths(items: Iterable[Line]) -> list[int]:
+def _lengths(source: str, items: Iterable[Line]) -> list[int]:
     lengths: list[int] = []
     for where, text in items:
         if doubt := re.fullmatch(r"([1-9]\d{0,2})\.000", text):
             raise ValueError(f"{where}: {text!r} could be {doubt[1]} or {doubt[1]}000; write one")
         digits = text.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(text)) else text
-        match = _NUMBER.fullmatch(re.sub(r",(00?)$", r".\1", digits))
-        value = Decimal(match[2]) * 1024 ** " km".index(match[3].lower()) if match else 0
-        if not match or value != int(value):
+        match = _LENGTH.fullmatch(re.sub(r",(00?)$", r".\1", digits))  # 512,00 is 512.
+        if not match or not (value := number(match[2])).is_integer():
             remedy = "write a whole number of tokens, as 4096 or 4k"
             raise ValueError(f"{where}: {text[:40]!r} is not a length; {remedy}")
         if value > MAX_TOKENS:
@@ -148,5 +158,5 @@ def _lengths(items: Iterable[Line]) -> list[int]:
             raise ValueError(f"{where} passes the limit of {MAX_DOCUMENTS} documents; use fewer")
         lengths += [int(value)] * copies
     if not 0 < sum(lengths) <= MAX_TOKENS:
-        raise ValueError(f"the lengths add up to {sum(lengths)}; pass 1 to {MAX_TOKENS} tokens")
+        raise ValueError(f"{source} adds up to {sum(lengths)}; pass 1 to {MAX_TOKENS} tokens")
     return lengths
