@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from diffusers.models._modeling_parallel import ContextParallelInput
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from ..comm.agreement import Fields, agreed
+from ..comm.agreement import agreed
 from ..comm.transport import transport_of
 from ..planning.eager import eager
+from .checks import check_same_inputs
 from .diffusers_attention import BACKEND, Ranks, register
 
 __all__ = ["parallelize", "unparallelize"]
@@ -31,7 +32,6 @@ _PER_TOKEN = (
 _READ_TEXT = "encoder_attention_mask", "encoder_hidden_states"
 _CROSS_ATTENTION = "attn2"
 _REFUSED_INPUTS = "kv_cache", "kv_cache_mode"
-_SAMPLES = 64
 
 
 def parallelize(
@@ -108,9 +108,11 @@ class _Hooks:
     @eager
     def begin(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = dict(zip(self.plan[""][0], args, strict=False)) | kwargs
-        self.compare(model, inputs)
+        transport = transport_of(self.ranks.group)
+        agreed(transport, True, lambda: (_refuse(model, inputs), {"the call": "a transformer's"}))
+        check_same_inputs(inputs, transport, [name for name in inputs if "timestep" not in name])
         self.place(model)
-        world, text = transport_of(self.ranks.group).size, inputs.get("encoder_hidden_states")
+        world, text = transport.size, inputs.get("encoder_hidden_states")
         if "encoder_hidden_states_mask" in self.plan[""][0] and text.shape[1] < world:  # type: ignore[union-attr]
             inputs |= _padded(text, inputs.get("encoder_hidden_states_mask"), world)  # type: ignore[arg-type]
         hidden, planned = inputs["hidden_states"], self.plan[""][1][0]
@@ -122,28 +124,6 @@ class _Hooks:
         for name in (x for x in _PER_TOKEN if x in inputs and x not in planned):
             inputs[name] = tree_map_only(Tensor, partial(split, name), inputs[name])
         return (), inputs
-
-    def compare(self, model: Any, inputs: dict[str, Any]) -> None:
-        """Unseeded noise differs between ranks. Rounding may too, so values get some slack."""
-        tensors = [
-            (n, x) for n in sorted(inputs) for x in tree_leaves(inputs[n]) if torch.is_tensor(x)
-        ]
-
-        def describe() -> tuple[None, Fields]:
-            _refuse(model, inputs)
-            return None, {"the inputs' shapes": [(name, tuple(x.shape)) for name, x in tensors]}
-
-        agreed(transport_of(self.ranks.group), True, describe)
-        device, tensors = inputs["hidden_states"].device, [x for x in tensors if x[1].numel()]
-        spread = torch.arange(_SAMPLES) * 1_000_003  # A prime, which no shape repeats with.
-        mine = [x.detach().take((spread % x.numel()).to(x.device)) for _, x in tensors]
-        found = self.ranks.everyones(torch.stack([x.to(device, torch.float32) for x in mine])).cpu()
-        apart = (found - found[0]).abs().amax(2) > 0.02 * found[0].abs().amax(1)
-        for rank, at in apart.nonzero().tolist():
-            raise ValueError(
-                f"{tensors[at][0]} differs between ranks 0 and {rank}; pass the same inputs on "
-                "every rank, and give a pipeline a generator with the same seed"
-            )
 
     def before(self, name: str, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         (names, entries), values, kwargs = self.plan[name], list(args), dict(kwargs)

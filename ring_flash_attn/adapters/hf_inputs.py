@@ -11,9 +11,10 @@ from ..comm.transport import transport_of
 from ..planning.boundaries import Array
 from ..planning.eager import eager
 from ..training import packing
-from ..training.batch import ShardedBatch, checksum, cut_batch
+from ..training.batch import ShardedBatch, cut_batch
 from ..training.packing import IGNORED, Pack, describe, read_rows
 from . import hf_heads, hf_limits
+from .checks import check_same_inputs
 
 _COLLATED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _PACKED = ("input_ids", "position_ids")  # `cut_batch` compares these.
@@ -51,13 +52,12 @@ def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBat
         pack = packing.pack_rows(ids, None, positions, edges, mask, needed)
         pack.tokens[2] = targets.take(pack.places)
 
-        fields: Fields = {"the call": f"the forward of {type(model).__name__}"}
-        if check and transport.peers:
-            others = [x for x in sorted(inputs) if x not in _PACKED and inputs[x] is not None]
-            fields["the model's other arguments"] = [f"{x}={_summary(inputs[x])}" for x in others]
-        return pack, device, fields
+        return pack, device, {"the call": f"the forward of {type(model).__name__}"}
 
-    return cut_batch(read, transport, settings.layout, check)
+    batch = cut_batch(read, transport, settings.layout, check)
+    if check:
+        check_same_inputs({name: x for name, x in inputs.items() if name not in _PACKED}, transport)
+    return batch
 
 
 def _ids(inputs: dict[str, Any]) -> tuple[Tensor, torch.device]:
@@ -94,11 +94,3 @@ def _targets(inputs: dict[str, Any], shape: tuple[int, ...]) -> Array:
 def _wants_hidden_states(model: Any, inputs: dict[str, Any]) -> bool:
     asked = inputs.get("output_hidden_states")
     return bool(model.config.output_hidden_states if asked is None else asked)
-
-
-def _summary(x: Any) -> str:
-    if not isinstance(x, Tensor):
-        return repr(x) if isinstance(x, int | float | str) else type(x).__name__
-    if x.is_floating_point():  # A number for each token is enough, and far less to copy.
-        x = x.detach().sum(-1, dtype=torch.float32) if x.dim() > 2 else x.detach().float()
-    return checksum(x.cpu().numpy())

@@ -98,6 +98,28 @@ def test_a_pipeline_runs_unchanged(gloo):
     )
 
 
+def differing(group):
+    def called(name, argument, change):
+        model, inputs = build(name)
+        inputs |= {argument: change(inputs[argument])} if group.rank() else {}
+        return adapter.parallelize(model, group)(**inputs)
+
+    for name, argument, change in [
+        ("Wan", "timestep", lambda x: 1.01 * x),
+        ("LTX", "timestep", lambda x: 1.01 * x),  # One for each token.
+        ("LTX", "height", lambda x: x + 1),
+        ("Qwen-Image", "img_shapes", lambda _: [[(1, 5, 5), (1, 2, 5)]] * 2),
+        ("Wan", "encoder_hidden_states", lambda x: x.flip(0)),
+    ]:
+        with pytest.raises(ValueError, match=f"{argument}.* rank"):
+            called(name, argument, change)
+    called("Wan", "encoder_hidden_states", lambda x: x.bfloat16().float())
+
+
+def test_inputs_may_differ_between_the_ranks_only_by_an_encoders_rounding(gloo):
+    gloo.run(2, differing)
+
+
 def refusals(group):
     with pytest.raises(ValueError, match="hidden_states differs between ranks 0 and 1; pass"):
         generated(group, group.rank())
@@ -107,7 +129,7 @@ def refusals(group):
     whole = {"attention_mask": torch.ones(2, TOKENS + len(ids), dtype=torch.bool)}
     for changes, message in [
         ({"encoder_hidden_states": text[:, :1], "txt_ids": ids[:1]}, "1 tokens, but the 2 ranks"),
-        ({"encoder_hidden_states": text[:, group.rank() :]}, "disagree on the inputs' shapes"),
+        ({"encoder_hidden_states": text[:, group.rank() :]}, "disagree on encoder_hidden_states"),
         ({"joint_attention_kwargs": whole}, r"mask is torch.bool of shape \(2, 42\)"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from ring_flash_attn.adapters.hf import parallelize, unparallelize
 from ring_flash_attn.training import shard_batch
@@ -174,6 +175,29 @@ def _complaints(group):
 def test_a_batch_that_differs_or_is_bad_on_one_rank_is_an_error_on_all(gloo):
     expected = eager_loss(build(), DOCUMENTS).item()
     assert gloo.run(2, _complaints) == pytest.approx([expected] * 2, rel=1e-5)
+
+
+class _CopiesToHost(TorchFunctionMode):
+    largest = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist):
+            self.largest = max(self.largest, args[0].numel())
+        return func(*args, **kwargs or {})
+
+
+def _large_inputs(group):
+    model, embeddings = parallelize(build(), group), EMBEDDED["inputs_embeds"]
+    with pytest.raises(ValueError, match="disagree on inputs_embeds"):
+        model(inputs_embeds=embeddings.roll(group.rank(), -1))
+    pixels = torch.arange(1e6).view(1000, 1000)
+    with _CopiesToHost() as copies, pytest.raises(ValueError, match="disagree on pixel_values"):
+        model(**RIGHT, pixel_values=pixels + group.rank())
+    return copies.largest
+
+
+def test_large_inputs_are_compared_by_a_sample(gloo):
+    assert all(0 < copied < 10_000 for copied in gloo.run(2, _large_inputs))
 
 
 def _adapted(how):
