@@ -19,6 +19,7 @@ from ..comm.transport import transport_of
 from ..planning.eager import eager
 from .checks import check_same_inputs
 from .diffusers_attention import BACKEND, Ranks, register
+from .rng import RankRNG
 
 __all__ = ["parallelize", "unparallelize"]
 
@@ -90,6 +91,16 @@ class _Hooks:
             ):
                 self.handles.append(module.register_forward_pre_hook(self.borrow))
                 self.handles.append(module.register_forward_hook(self.give_back, always_call=True))
+        # Helios splits and joins in each layer. The others stay split until their last.
+        local = [
+            name
+            for name, (_, entries) in self.plan.items()
+            if {isinstance(x, dict) for x in entries} == {True, False}
+        ]
+        self.rng, self.device = RankRNG(), torch.device("cpu")
+        for module in (modules[name] for name in local or [""]):
+            self.handles.append(module.register_forward_pre_hook(self.fork_rng))
+            self.handles.append(module.register_forward_hook(self.rejoin_rng, always_call=True))
         self.place(model)
 
     def place(self, model: Any) -> None:
@@ -116,6 +127,7 @@ class _Hooks:
         if "encoder_hidden_states_mask" in self.plan[""][0] and text.shape[1] < world:  # type: ignore[union-attr]
             inputs |= _padded(text, inputs.get("encoder_hidden_states_mask"), world)  # type: ignore[arg-type]
         hidden, planned = inputs["hidden_states"], self.plan[""][1][0]
+        self.device = hidden.device
 
         def split(name: str, x: Tensor) -> Tensor:
             per_token = hidden.dim() == 3 and x.shape[1:2] == hidden.shape[1:2]
@@ -167,6 +179,12 @@ class _Hooks:
                 "pad it, or use a smaller group"
             )
         return x.tensor_split(transport.size, dim)[transport.rank]
+
+    def fork_rng(self, *_: Any) -> None:
+        self.rng.fork(self.device, transport_of(self.ranks.group).rank)
+
+    def rejoin_rng(self, *_: Any) -> None:
+        self.rng.rejoin()
 
     def borrow(self, module: Any, _: Any) -> None:
         """For one call, since processors are shared between modules, and replaced."""

@@ -187,6 +187,8 @@ class _Settings:
             return forward(**{**inputs, "use_cache": False})
         finally:
             self.running.request = None
+            if request.whole:
+                request.rng.rejoin()
 
 
 def _wrap(model: Any) -> None:

@@ -19,6 +19,7 @@ from ..training.split import Split
 from . import hf_limits
 from .hf_attention import NAME, Attention, running
 from .hf_masks import is_plain
+from .rng import RankRNG
 
 _DROP_ARGUMENTS = ("falcon_mamba", "jamba", "mamba", "nemotron", "stablelm")
 
@@ -32,6 +33,7 @@ class Request:
         self.whole = whole  # Or else the inputs are a shard already.
         self.join: Array | None = None  # The tokens whose last hidden states go to every rank.
         self.hidden: Tensor | None = None  # The decoder leaves this rank's here.
+        self.rng = RankRNG()  # Forked for as long as a whole batch's tokens are split.
 
 
 def run_decoder(
@@ -41,6 +43,8 @@ def run_decoder(
     hf_limits.check_self_attention(inputs)
     if request.whole:
         inputs = _shard_inputs(split, _with_own_positions(decoder, inputs))
+        hf_limits.check_layerdrop(decoder, request.positions.device)
+        request.rng.fork(request.positions.device, split.transport.rank)
     elif hf_limits.counts_own_positions(decoder):
         raise hf_limits.needs_whole_batch("a model whose positions do not count from 0")
     if inputs.get("position_ids") is None:
@@ -60,7 +64,7 @@ def run_decoder(
     if pools := getattr(decoder, "pooler", None) is not None:
         if not request.whole:
             raise hf_limits.needs_whole_batch("the model's pooler")
-        forward = partial(_pooling, decoder, forward, split)
+        forward = partial(_pooling, decoder, forward, request)
     if not (ropes := [x for x in decoder.children() if hf_limits.follows_length(x)]):
         output = forward(**inputs)
     elif not request.whole:
@@ -87,6 +91,7 @@ def run_decoder(
             request.hidden = split.shard(request.hidden)
         elif request.join is not None:
             output["last_hidden_state"] = split.gather(request.hidden, request.join)
+            request.rng.rejoin()
         if output.get("hidden_states"):
             output["hidden_states"] = _each(partial(_join, split), output["hidden_states"])
     return output
@@ -120,12 +125,13 @@ def _placing(table: Any, forward: Callable[..., Any], **inputs: Any) -> Any:
         return forward(**inputs)
 
 
-def _pooling(decoder: Any, forward: Callable[..., Any], split: Split, **inputs: Any) -> Any:
+def _pooling(decoder: Any, forward: Callable[..., Any], request: Request, **inputs: Any) -> Any:
     """An encoder's pooler picks along the sequence, so the tokens join before it."""
 
     def encode(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = own(*args, **kwargs)
-        output["last_hidden_state"] = split.gather(output["last_hidden_state"])
+        output["last_hidden_state"] = request.split.gather(output["last_hidden_state"])
+        request.rng.rejoin()
         return output
 
     with replaced(decoder.encoder, forward=partial(encode, decoder.encoder.forward)):

@@ -79,6 +79,15 @@ def needs_whole_batch(what: str) -> ValueError:
     return ValueError(f"{what} would take this rank's shard for the sequence; {_WHOLE_BATCH}")
 
 
+def check_layerdrop(decoder: Any, device: torch.device) -> None:
+    """It draws from the CPU's generator, which on CPU ranks is each rank's own."""
+    if decoder.training and device.type == "cpu" and getattr(decoder, "layerdrop", 0):
+        raise ValueError(
+            f"layerdrop is {decoder.layerdrop}, so CPU ranks would skip different layers; "
+            "set it to 0, or train on GPUs"
+        )
+
+
 def check_rows(decoder: Any, positions: Tensor) -> None:
     """For a decoder that takes one `cache_position` for all rows."""
     rope = getattr(decoder.config, "rope_parameters", None) or {}

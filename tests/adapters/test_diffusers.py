@@ -98,6 +98,30 @@ def test_a_pipeline_runs_unchanged(gloo):
     )
 
 
+def dropping(group, name, checkpointing):
+    model, inputs = build(name)
+    masks = []
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0.5
+    model.proj_out.register_forward_pre_hook(lambda _, x: torch.nn.functional.dropout(x[0]))
+    dropout = next(x for path, x in model.named_modules() if re.search(r"blocks.*\.net\.1$", path))
+    dropout.register_forward_hook(lambda _, __, out: masks.append(out[0, :8] == 0))
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    torch.manual_seed(0)
+    (output := adapter.parallelize(model, group)(**inputs).sample).square().mean().backward()
+    return masks[0], (output.detach(), torch.rand(4)), [x.grad for x in model.parameters()]
+
+
+@pytest.mark.parametrize("name", ["Qwen-Image", "Helios"])  # Helios joins in every layer.
+def test_ranks_draw_their_own_dropout_and_keep_one_generator(gloo, name):
+    first, second = plain = gloo.run(2, dropping, name, False)
+    assert not torch.equal(first[0], second[0])
+    torch.testing.assert_close(first[1], second[1])
+    torch.testing.assert_close(gloo.run(2, dropping, name, True), plain)
+
+
 def differing(group):
     def called(name, argument, change):
         model, inputs = build(name)
