@@ -2,28 +2,28 @@
 
     python benchmarks/finetune.py [head] [whole] [prefixes] [hybrid] [longest]
 
-All but `head` replay one rank of eight. It needs transformers.
+All but `head` replay one rank of eight. They need transformers, and `hybrid` needs 5.27.
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
-from common import timing
+from common import plots, timing
 from common.links import Links
 from common.transport import Replay
 from common.workloads import WORLD
 from ring_flash_attn.runtime.trade import Trade
 from ring_flash_attn.training import shard_batch
 
-RANK, CARD = 3, 80e9
+RANK, CARD, HYBRID = 3, 80e9, "qwen3_5_text"
 _NAMES = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads"
 QWEN3_1_7B = dict(zip(_NAMES.split(), (151936, 2048, 6144, 16, 8), strict=True))
 LLAMA3_8B = dict(zip(_NAMES.split(), (128256, 4096, 14336, 32, 8), strict=True))
@@ -82,7 +82,7 @@ class Bench:
 
     def hybrid(self) -> dict[str, float]:
         """A step of 4 layers like Qwen3.5-9B's on 256K tokens, replayed. Install fla first."""
-        model, _ = self._model(QWEN3_5_9B, 4, kind="qwen3_5_text")
+        model, _ = self._model(QWEN3_5_9B, 4, kind=HYBRID)
         ids, half = self._ids(1, 256).to(self.device), 128 * self.k
 
         def untraded(trade: Trade, sizes: Any, to_heads: bool, given: Any) -> list[torch.Tensor]:
@@ -137,6 +137,11 @@ class Bench:
                 results["GB at that length"] = peak(most)
         return results
 
+    def check(self, part: str) -> None:
+        """Raises what building the part's model would, without taking any memory."""
+        if part != "head":
+            self._model(TINY, 4, "meta", kind=HYBRID if part == "hybrid" else "llama")
+
     def _ids(self, rows: int, thousands: int) -> torch.Tensor:
         return torch.randint(TINY["vocab_size"], (rows, thousands * self.k))
 
@@ -183,7 +188,7 @@ def main() -> None:
     add("--rounds", type=int, default=5)
     add("--confirm", action="store_true", help="run a step of the longest length, for minutes")
     add("--tiny", action="store_true", help="only try the script, on the CPU")
-    add("--json", metavar="FILE", type=Path, help="save the figures")
+    timing.add_outputs(parser)
     Links.add_arguments(parser)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
@@ -193,15 +198,26 @@ def main() -> None:
     # This folder goes last, or its kernels.py would hide the package that transformers imports.
     sys.path.sort(key=lambda folder: folder.endswith("benchmarks"))
 
+    bench, chosen = Bench(args), args.parts or parts
+    for part in chosen:
+        try:
+            bench.check(part)
+        except (ImportError, ValueError) as error:
+            parser.error(f"{part} cannot run; install transformers 5.27, or leave it out\n{error}")
+
     print(note := f"A replay is of rank {RANK} of {WORLD}, with links of {args.link:g} GB/s.")
     print(timing.describe_machine())
-    bench, results = Bench(args), {}
-    for part in args.parts or parts:
+    results, panels = {}, []
+    for part in chosen:
         print(f"\n{getattr(bench, part).__doc__}", flush=True)
         results[part] = getattr(bench, part)()
         for name, value in results[part].items():
             print(f"{value:10.3f}  {name}", flush=True)
-    timing.save(args.json, results, note=note)
+        timing.save(args.json, results, note=note)  # Now, as a later part may run out of memory.
+        unit = "GB" if part == "longest" else "ms"
+        figures = {name: x for name, x in results[part].items() if re.search("^GB|ms$", name)}
+        panels.append(plots.Panel(part, unit, {"": figures}))
+        plots.draw(args.plot, panels, note)
 
 
 if __name__ == "__main__":

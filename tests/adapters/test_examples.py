@@ -7,11 +7,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import finetune
 from tests.support import trainers
 from tests.support.hf_models import build, eager_loss, transformers
 
@@ -50,11 +52,32 @@ def test_the_rl_example_raises_the_reward_and_computes_the_prompt_once(model):
     assert all(int(computed) < int(whole) / 3 for _, computed, whole in steps)
 
 
+def _benchmark(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--tiny", "--rounds=1", *map(str, arguments)])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    finetune.main()
+
+
+def test_the_benchmark_refuses_a_part_before_it_runs_any(monkeypatch, capsys):
+    monkeypatch.setattr(finetune, "HYBRID", "bloom")  # Refused, as hybrids are before 5.27.
+    with pytest.raises(SystemExit):
+        _benchmark(monkeypatch, "head", "hybrid")
+    printed = capsys.readouterr()
+    assert not printed.out and "hybrid cannot run; install transformers 5.27" in printed.err
+
+
+def test_the_benchmark_saves_each_part_as_it_ends(monkeypatch, tmp_path):
+    monkeypatch.setattr(finetune.Bench, "whole", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        _benchmark(monkeypatch, "head", "whole", "--json", path := tmp_path / "new/figures")
+    assert list(json.loads(path.read_text())["results"]) == ["head"]
+
+
 @pytest.mark.slow
 def test_the_benchmark_runs(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks/finetune.py"
     command = [sys.executable, script, "--tiny", "--rounds=1", "--json", tmp_path / "figures"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     results = json.loads((tmp_path / "figures").read_text())["results"]
-    assert list(results) == ["head", "whole", "prefixes", "longest"]
+    assert list(results) == ["head", "whole", "prefixes", "hybrid", "longest"]
     assert results["prefixes"]["shared prefixes: ms"] > 0
