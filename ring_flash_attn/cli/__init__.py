@@ -32,6 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.set_defaults(run=module.main, default_of=command.get_default)
         args = parser.parse_args(argv)
         return args.run(args)
-    except (ValueError, torch.OutOfMemoryError) as error:  # The message says it all.
+    except (ValueError, BrokenPipeError, torch.OutOfMemoryError) as error:  # One line says it all.
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -130,6 +131,11 @@ def test_bad_arguments_are_named(run, monkeypatch, arguments, message):
 def test_running_out_of_memory_all_the_same_gives_one_line(run, monkeypatch):
     monkeypatch.setattr(plan, "Survey", lambda *_, **__: bytearray(2**62))
     assert run("64", status=2).startswith("error: planning 64 tokens ran out of memory; pass")
+
+
+def test_so_does_a_reader_that_stops_early(run):
+    with mock.patch.object(sys.stdout, "write", side_effect=BrokenPipeError("Broken pipe")):
+        assert run("64 --layout zigzag", status=2) == "error: Broken pipe\n"
 
 
 @pytest.mark.parametrize(
