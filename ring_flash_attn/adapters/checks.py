@@ -10,12 +10,31 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from ..comm.agreement import Fields, agreed, state
 from ..comm.transport import Transport
+from ..kernels.backends import NAMES as BACKENDS
 from ..planning.eager import eager
+from ..planning.spec import STRATEGIES
+from ..runtime.call import Arguments
 from ..training.batch import checksum
 
 _SMALL, _SAMPLES = 64, 4096  # Elements.
 _STRIDE = 1_000_003  # A prime, so that the samples do not fall in one row or column.
 _ROUNDING = 0.02  # As a share of the largest value.
+
+
+def attention_options(
+    strategy: Any = "auto", backend: Any = "auto", deterministic: Any = False, check: Any = True
+) -> dict[str, Any]:
+    """Keyword arguments for `attention`, checked now and not at the model's first call."""
+    arguments = Arguments()
+    options = {
+        "strategy": arguments.choice("strategy", strategy, STRATEGIES),
+        "backend": arguments.choice("backend", backend, BACKENDS),
+        "deterministic": arguments.flag("deterministic", deterministic),
+        "check": arguments.flag("check", check),
+    }
+    if arguments.error:
+        raise ValueError(arguments.error)
+    return options
 
 
 @eager

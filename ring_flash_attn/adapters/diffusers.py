@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ..comm.agreement import agreed
 from ..comm.transport import transport_of
 from ..planning.eager import eager
-from .checks import check_same_inputs
+from .checks import attention_options, check_same_inputs
 from .diffusers_attention import BACKEND, Ranks, register
 from .rng import RankRNG
 
@@ -49,10 +49,12 @@ def parallelize(
             f"transformer is a {type(transformer).__name__}, which declares no context-parallel "
             "plan; pass a model that has a _cp_plan, such as a Wan or Flux pipeline's .transformer"
         )
+    # The default group may not exist yet, so each call looks it up.
+    transport = None if group is None else transport_of(group)
+    ranks = Ranks(transport, attention_options(strategy, backend, deterministic))
     unparallelize(transformer)
     register()
-    options = {"strategy": strategy, "backend": backend, "deterministic": deterministic}
-    setattr(transformer, _STATE, _Hooks(transformer, Ranks(group, options)))
+    setattr(transformer, _STATE, _Hooks(transformer, ranks))
     return transformer
 
 

@@ -33,6 +33,9 @@ class Ranks(NamedTuple):
     group: Any
     options: dict[str, Any]
 
+    def __deepcopy__(self, _: Any) -> "Ranks":
+        return self  # A process group cannot be copied, so a copy of the model shares it.
+
     def everyones(self, x: Tensor) -> Tensor:
         """[ranks, ...]"""
         world = transport_of(self.group).size

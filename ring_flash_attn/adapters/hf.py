@@ -19,14 +19,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..comm.transport import transport_of
-from ..kernels.backends import NAMES as BACKENDS
 from ..planning.layout import Layout
-from ..planning.spec import STRATEGIES
-from ..runtime.call import Arguments
 from ..training.batch import check_layout
 from ..training.head import replaced
 from ..training.split import Split
 from . import hf_attention, hf_heads, hf_limits, hf_masks, hf_recurrent
+from .checks import attention_options
 from .hf_attention import NAME, Attention, across
 from .hf_decoder import Request, run_decoder
 from .hf_inputs import whole_batch
@@ -71,7 +69,8 @@ def parallelize(
             "call parallelize on each"
         )
     hf_limits.check_model(models[0])
-    options = attention_options(layout, strategy, backend, deterministic, check)
+    check_layout(layout)
+    options = attention_options(strategy, backend, deterministic, check)
     settings = _Settings(models[0], group, layout, options)
 
     AttentionInterface.register(NAME, hf_attention.attend)
@@ -139,27 +138,6 @@ def keeping_logits(model: Any) -> Any:
     """A block in which `skip_logits` is False, even for a module that would not pass it on."""
     settings = getattr(_models(model)[0], _SETTINGS, None)
     return replaced(settings.running, skip_logits=False) if settings else contextlib.nullcontext()
-
-
-def attention_options(
-    layout: Any = "zigzag",
-    strategy: Any = "auto",
-    backend: Any = "auto",
-    deterministic: Any = False,
-    check: Any = True,
-) -> dict[str, Any]:
-    """Checks the options of `parallelize`, and returns those that `attention` takes."""
-    check_layout(layout)
-    arguments = Arguments()
-    options = {
-        "strategy": arguments.choice("strategy", strategy, STRATEGIES),
-        "backend": arguments.choice("backend", backend, BACKENDS),
-        "deterministic": arguments.flag("deterministic", deterministic),
-        "check": arguments.flag("check", check),
-    }
-    if arguments.error:
-        raise ValueError(arguments.error)
-    return options
 
 
 class _Settings:

@@ -24,7 +24,9 @@ from transformers import Trainer
 from ..comm.agreement import Fields, agreed
 from ..comm.transport import transport_of
 from ..planning.limits import is_integer
-from .hf import attention_options, keeping_logits, parallelize
+from ..training.batch import check_layout
+from .checks import attention_options
+from .hf import keeping_logits, parallelize
 
 __all__ = ["context_parallel"]
 
@@ -52,7 +54,8 @@ def context_parallel(trainer: Class, size: int | None = None, **options: Any) ->
         raise ValueError(f"size is {size!r}; pass the number of ranks that share a batch")
     for name in options.keys() - set(_OPTIONS):
         raise ValueError(f"{name} is not an option of context_parallel; pass any of {_OPTIONS}")
-    attention_options(**options)
+    check_layout(options.get("layout", "zigzag"))
+    attention_options(**{name: x for name, x in options.items() if name != "layout"})
     settings = {"_context_size": size, "_context_options": options, "__doc__": trainer.__doc__}
     return cast(Class, type(f"ContextParallel{trainer.__name__}", (_Hooks, trainer), settings))
 

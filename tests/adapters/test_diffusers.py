@@ -1,5 +1,6 @@
 """diffusers' transformers on real ranks, against the plain model in one process."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -120,6 +121,27 @@ def test_ranks_draw_their_own_dropout_and_keep_one_generator(gloo, name):
     assert not torch.equal(first[0], second[0])
     torch.testing.assert_close(first[1], second[1])
     torch.testing.assert_close(gloo.run(2, dropping, name, True), plain)
+
+
+def copied(group):
+    model, inputs = build("Wan")
+    twin = copy.deepcopy(adapter.parallelize(model, group))
+    held = []
+    twin.blocks[0].register_forward_pre_hook(lambda _, x: held.append(x[0].shape[1]))
+    outputs = [x(**inputs).sample for x in (adapter.unparallelize(model), twin)]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
+    adapter.unparallelize(twin)(**inputs)
+    return held
+
+
+def test_a_copy_is_split_over_the_same_group_and_undone_on_its_own(gloo):
+    assert gloo.run(2, copied) == [[18, TOKENS], [17, TOKENS]]
+
+
+@pytest.mark.parametrize("name", ["group", "strategy", "backend", "deterministic"])
+def test_a_bad_option_is_refused_at_once(name):
+    with pytest.raises(ValueError, match=f"{name} is 'spiral'; pass"):
+        adapter.parallelize(build("Wan")[0], **{name: "spiral"})
 
 
 def differing(group):
