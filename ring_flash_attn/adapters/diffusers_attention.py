@@ -21,6 +21,7 @@ from ..planning.boundaries import Array
 from ..planning.eager import eager
 from ..planning.layout import Layout
 from ..planning.runs import Runs
+from ..training.split import upload
 
 # The dispatcher takes only this enum's members. This one is ours alone, and not listed in it.
 BACKEND: Any = str.__new__(AttentionBackendName, "ring_flash_attn")
@@ -42,7 +43,7 @@ class Ranks(NamedTuple):
         return gather(x[None], Layout.contiguous(world, world), self.group)
 
     def joined(self, x: Tensor, dim: int) -> Tensor:
-        counts = self.everyones(x.new_tensor([x.shape[dim]], dtype=torch.int64))
+        counts = self.everyones(upload(np.array([x.shape[dim]]), x.device))
         return gather(x, _layout_of(counts.cpu().numpy()), self.group, dim)
 
 
@@ -66,7 +67,7 @@ def _attend(
             "split; run this model without parallelize"
         )
     (batch, tokens), keys = query.shape[:2], key.shape[1]
-    counts = query.new_tensor([[tokens], [keys]], dtype=torch.int64)
+    counts = upload(np.array([[tokens], [keys]]), query.device)
     if attn_mask is not None:  # Each row becomes a document, of just the keys that it sees.
         seen = _seen_keys(attn_mask, batch, keys)
         counts = torch.stack([counts[0].expand(batch), seen.sum(1)])

@@ -8,10 +8,8 @@ keyword arguments, so nothing outlives a call, and checkpointing replays it with
 import contextlib
 import copy
 import functools
-import inspect
 import threading
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from ..comm.transport import transport_of
 from ..planning.layout import Layout
 from ..training.batch import check_layout
-from ..training.head import replaced
+from ..training.patching import replaced, unwrap_forward, wrap_forward
 from ..training.split import Split
 from . import hf_attention, hf_heads, hf_limits, hf_masks, hf_recurrent
 from .checks import attention_options
@@ -34,9 +32,7 @@ __all__ = ["call_with", "parallelize", "unparallelize"]
 Model = TypeVar("Model", bound=nn.Module)
 
 # Attributes of a model. Nothing is kept in a closure, so a copy of the model uses its own.
-_SETTINGS, _LEVELS = f"_{NAME}_settings", f"_{NAME}_levels"
-_OWN_ATTENTION, _OWN_FORWARDS = f"_{NAME}_own_attention", f"_{NAME}_own_forwards"
-_OWN_FORWARD = f"_{NAME}_own_forward"  # Of a recurrent layer.
+_SETTINGS, _LEVELS, _OWN_ATTENTION = f"_{NAME}_settings", f"_{NAME}_levels", f"_{NAME}_attention"
 
 
 def parallelize(
@@ -85,11 +81,10 @@ def parallelize(
     # Not hooks, which PEFT goes round. Every level has one, since fused losses call the body.
     for part in levels:
         vars(part).update({_SETTINGS: settings, _LEVELS: levels})
-        _wrap(part)
+        wrap_forward(part, _forward)
         hf_heads.mark_head(part)
     for layer in filter(hf_recurrent.is_recurrent, levels[-1].modules()):
-        vars(layer).update({_OWN_FORWARD: vars(layer).get("forward")})
-        layer.forward = MethodType(_recurrent, layer)
+        wrap_forward(layer, _recurrent, innermost=True)
     models[0].set_attn_implementation(NAME)
     for part in (x for x in towers if all(x.config is not y.config for y in levels)):
         part.config._attn_implementation = vars(part)[_OWN_ATTENTION]
@@ -104,16 +99,9 @@ def unparallelize(model: Model) -> Model:
         own.pop(_LEVELS, None)
         if _OWN_ATTENTION in own:
             part.config._attn_implementation = own.pop(_OWN_ATTENTION)
-        # Under another library's wrapper ours must stay, and passes calls on.
-        if inner := own.get(_OWN_FORWARDS, {}).pop(getattr(part.forward, "__func__", None), None):
-            del own["forward"]
-            if inner != part.forward:
-                own["forward"] = inner
         hf_heads.unmark_head(part)
-    for own in (vars(x) for x in model.modules() if _OWN_FORWARD in vars(x)):
-        own["forward"] = own.pop(_OWN_FORWARD)
-        if own["forward"] is None:
-            del own["forward"]
+    for module in model.modules():
+        unwrap_forward(module)
     return model
 
 
@@ -169,20 +157,6 @@ class _Settings:
                 request.rng.rejoin()
 
 
-def _wrap(model: Any) -> None:
-    parameters = list(inspect.signature(model.forward).parameters)
-
-    @functools.wraps(type(model).forward)  # The Trainer and generate read the signature.
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = getattr(self, _OWN_FORWARDS)[forward]
-        if not hasattr(self, _SETTINGS):
-            return inner(*args, **kwargs)
-        return _forward(self, inner, {**dict(zip(parameters, args, strict=False)), **kwargs})
-
-    vars(model).setdefault(_OWN_FORWARDS, {})[forward] = model.forward
-    model.forward = MethodType(forward, model)
-
-
 def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if (implementation := model.config._attn_implementation) != NAME:
         raise ValueError(
@@ -218,10 +192,10 @@ def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> A
     return hf_heads.run(model, serve, batch, request, inputs)
 
 
-def _recurrent(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    ours = hf_attention.handed(type(layer).__name__, kwargs)
-    kwargs.pop(NAME, None)
-    return hf_recurrent.forward(layer, ours.split, *args, **kwargs)
+def _recurrent(layer: nn.Module, _: Any, inputs: dict[str, Any]) -> Any:
+    split = hf_attention.handed(type(layer).__name__, inputs).split
+    inputs.pop(NAME, None)
+    return hf_recurrent.forward(layer, split, inputs)
 
 
 def _check_group(settings: _Settings, split: Split) -> None:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning.boundaries import Array
-from ..training.head import replaced
+from ..training.patching import replaced
 from ..training.split import Split
 from . import hf_limits
 from .hf_attention import NAME, Attention, running

@@ -9,18 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..planning.boundaries import Array
 from ..planning.eager import eager
 from ..training.batch import ShardedBatch
-from ..training.head import LOGITS, Head, replaced
-from ..training.split import Split
+from ..training.head import LOGITS, Head
+from ..training.patching import StandIn, names_in_forward, replaced
+from ..training.split import Split, upload
 from .hf_decoder import Request
-from .hf_recurrent import names_in_forward
 
 Forward = Callable[[dict[str, Any]], Any]
 
@@ -33,6 +32,7 @@ def run(
     model: Any, forward: Forward, batch: ShardedBatch, request: Request, inputs: dict[str, Any]
 ) -> Any:
     sharded, as_dict = loss_is_sharded(model, inputs), inputs.get("return_dict")
+    as_dict = model.config.return_dict if as_dict is None else as_dict
     inputs.pop("skip_logits", None)
     inputs["return_dict"] = True
     if inputs.get("attention_mask") is None:  # Or transformers would add a mask for the documents.
@@ -42,14 +42,16 @@ def run(
         output = _trl_head(forward, batch, inputs)
     elif sharded:
         output = _language_model(model, forward, batch, request, inputs)
+        fields = {**output, "logits": None}  # In a tuple, the others must keep their places.
+        return type(output)(**fields) if as_dict else tuple(fields.values())
     elif name := _classifier(model):
         head = getattr(model, name)
-        with replaced(model, **{name: _StandIn(head, lambda x: batch.gather(head(x)))}):
+        with replaced(model, **{name: StandIn(head, forward=lambda x: batch.gather(head(x)))}):
             output = forward(inputs)
     else:
         request.join = _kept(model, batch, inputs)
         output = forward(inputs)
-    return output if (model.config.return_dict if as_dict is None else as_dict) else output[:]
+    return output if as_dict else output.to_tuple()
 
 
 @eager
@@ -81,7 +83,7 @@ def router_mask(model: Any, split: Split, inputs: dict[str, Any]) -> Tensor | No
     """The router's loss is no sum over tokens, so even a shard's is taken from the whole batch."""
     asked = inputs.get("output_router_logits")
     if getattr(model.config, "output_router_logits", False) if asked is None else asked:
-        return torch.from_numpy(split.pack.sources >= 0).to(inputs["position_ids"].device)
+        return upload(split.pack.sources >= 0, inputs["position_ids"].device)
     return None
 
 
@@ -107,7 +109,7 @@ def _language_model(
         hidden: Any = request.hidden
         return batch.loss(hidden, num_items_in_batch, head=head)
 
-    nothing = _StandIn(head, lambda x: x.new_empty((*x.shape[:-1], 1), device="meta"))
+    nothing = StandIn(head, forward=lambda x: x.new_empty((*x.shape[:-1], 1), device="meta"))
     with replaced(model, **{vars(head)[LOGITS].name: nothing}, _loss_function=loss):
         output = forward(inputs)
     if output.loss.is_meta:
@@ -115,7 +117,7 @@ def _language_model(
             f"{type(model).__name__} adds a loss of its own from the logits, which are not kept; "
             "pass skip_logits=False"
         )
-    return type(output)(**{**output, "logits": None})
+    return output
 
 
 def _trl_head(forward: Forward, batch: ShardedBatch, inputs: dict[str, Any]) -> Any:
@@ -164,29 +166,23 @@ class _Logits:
 
     def __call__(self, project: Head, hidden: Tensor) -> Tensor:
         model, done = self.model, _Decoded(hidden[None])
-        parts = {
-            name: _StandIn(child, lambda *_, **__: done)
+        parts: dict[str, StandIn] = {
+            name: _SkippedDecoder(child, forward=lambda *_, **__: done)
             for name, child in model.named_children()
             if isinstance(child, PreTrainedModel)
         }
-        parts[self.name] = _StandIn(model._modules[self.name], project)
+        parts[self.name] = StandIn(model._modules[self.name], forward=project)
         with replaced(model, **parts):
             output = type(model).forward(model, inputs_embeds=hidden[None], return_dict=True)
         return output.logits.squeeze(0)
 
 
-class _StandIn:
-    """Has a module's attributes, and calls `function` in its place."""
-
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        self._module, self._function = module, function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+class _SkippedDecoder(StandIn):
+    """Also stands in for the models inside it, which a head may call, as `model.decoder(...)`."""
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._module, name)
-        return self if isinstance(found, PreTrainedModel) else found  # As in `model.decoder(...)`.
+        found = super().__getattr__(name)
+        return self if isinstance(found, PreTrainedModel) else found
 
 
 class _Decoded:

@@ -12,11 +12,10 @@ from ..planning.boundaries import Array
 from ..planning.eager import eager
 from ..training import packing
 from ..training.batch import ShardedBatch, cut_batch
-from ..training.packing import IGNORED, Pack, describe, read_rows
+from ..training.packing import COLLATED, IGNORED, Pack, bad_argument, read_rows
 from . import hf_heads, hf_limits
 from .checks import check_same_inputs
 
-_COLLATED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _PACKED = ("input_ids", "position_ids")  # `cut_batch` compares these.
 
 
@@ -28,7 +27,7 @@ def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBat
     results the model may read, as question answering does.
     """
     transport, check = transport_of(settings.transport), settings.options["check"]
-    collated = {name: x for name in _COLLATED if (x := inputs.pop(name, None)) is not None}
+    collated = {name: x for name in COLLATED if (x := inputs.pop(name, None)) is not None}
 
     def read() -> tuple[Pack, Any, Fields]:
         hf_limits.check_cache(inputs)
@@ -66,10 +65,8 @@ def _ids(inputs: dict[str, Any]) -> tuple[Tensor, torch.device]:
     if ids is not None:
         return torch.from_numpy(read_rows("input_ids", ids)), ids.device
     if not isinstance(embeddings, Tensor) or embeddings.dim() != 3:
-        raise ValueError(
-            f"input_ids is None, and inputs_embeds is {describe(embeddings)}; "
-            "pass [batch, tokens] ids or [batch, tokens, width] embeddings"
-        )
+        remedy = "pass [batch, tokens, width] embeddings, or [batch, tokens] input_ids"
+        raise bad_argument("inputs_embeds", embeddings, remedy)
     return torch.zeros(embeddings.shape[:2], dtype=torch.int64, device="cpu"), embeddings.device
 
 

@@ -10,7 +10,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .hf_recurrent import is_recurrent, names_in_forward
+from ..training.patching import can_wrap_innermost, names_in_forward
+from .hf_recurrent import is_recurrent
 
 RELEASES = ("4.57", "5.3", "5.17", "5.27")  # Those on which the sweep over all families has run.
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
@@ -35,6 +36,12 @@ def check_model(model: Any) -> None:
             f"{type(model).__name__} cannot be sharded by attention alone, as it has "
             f"{', and '.join(obstacles)}; use another model, or train it without splitting"
         )
+    for layer in filter(is_recurrent, levels(model)[-1].modules()):
+        if not can_wrap_innermost(layer):
+            raise ValueError(
+                f"a {type(layer).__name__} is recurrent and has had its forward replaced, which "
+                "would see only this rank's shard; call parallelize first, and then wrap it"
+            )
     if ".".join(transformers.__version__.split(".")[:2]) not in RELEASES:
         warnings.warn(
             f"transformers is {transformers.__version__}, and parallelize has been checked on "

@@ -8,7 +8,6 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ from torch import Tensor, nn
 from ..planning.eager import eager
 from ..runtime.trade import Trade
 from ..training.accumulate import for_many_uses
+from ..training.packing import COLLATED
+from ..training.patching import StandIn, names_in_forward, with_globals
 from ..training.split import Split, upload
 
 Function = Callable[..., Any]
 # As a log decay, it leaves 4e-18 of a state. Minus infinity would make NaN of the kernels' sums.
 _FORGET = -40.0
 _OWN_GATES = ("use_gate_in_kernel", "safe_gate", "lower_bound")
-_DOCUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens", "seq_idx")
 
 
 def _convolution(
@@ -34,13 +34,13 @@ def _convolution(
     edges, gap = split.layout._boundaries, (conv.kernel_size[0] - 1) * conv.dilation[0]
 
     def whole(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        part = _Like(
+        part = StandIn(
             conv, weight=weight.flatten(0, 1), bias=None if bias is None else bias.flatten()
         )
         flat, rows = x.flatten(1), None
         if len(edges) > 2:
             spread = np.arange(edges[-1]) + gap * np.arange(len(edges) - 1).repeat(np.diff(edges))
-            rows = upload(spread, x)
+            rows = upload(spread, x.device)
             flat = flat.new_zeros(spread[-1] + 1, flat.shape[1]).index_copy_(0, rows, flat)
         found = own(part, flat.T[None], *args, **options)[0].T
         return (found if rows is None else found[rows]).reshape(x.shape)
@@ -59,7 +59,7 @@ def _delta_rule(
     """[1, tokens, heads, ...]. A document's first token forgets all before it."""
     for name in (x for x in _OWN_GATES if options.get(x)):
         raise ValueError(f"a layer passes {name} to its delta rule, which cannot then be sharded")
-    opens = upload(np.flatnonzero(np.isin(split.mine, split.layout._boundaries[1:])), g)
+    opens = upload(np.flatnonzero(np.isin(split.mine, split.layout._boundaries[1:])), g.device)
 
     def whole(v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return own(q[None], k[None], v[None], g=g[None], beta=beta[None], **options)[0][0]
@@ -78,7 +78,7 @@ def _mamba_2(
         sizes = {"num_heads": x.shape[1], "n_groups": b.shape[1], "intermediate_size": x[0].numel()}
 
         def scan(tokens: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-            part = _Like(layer, **sizes, **dict(zip(names, weights, strict=True)))
+            part = StandIn(layer, **sizes, **dict(zip(names, weights, strict=True)))
             return own(part, *tokens, *args, **options)
 
         flat = [y.flatten(1) for y in (x, b, c, dt)]
@@ -98,7 +98,7 @@ def _mamba_1(
 
     def scan(tokens: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         (x, dt, gate, b, c), (a_log, d, bias) = tokens, weights
-        part = _Like(layer, A_log=a_log, D=d, dt_proj=_Like(layer.dt_proj, bias=bias))
+        part = StandIn(layer, A_log=a_log, D=d, dt_proj=StandIn(layer.dt_proj, bias=bias))
         return own(part, x.mT, dt.mT, b[:, :, 0], c[:, :, 0], gate.mT, *args, **options).mT
 
     def whole(*given: Tensor) -> Tensor:
@@ -129,12 +129,6 @@ _FUNCTIONS: dict[str, Function] = {
 }
 
 
-def names_in_forward(module: nn.Module) -> set[str]:
-    """The globals and attributes that its `forward` uses."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return set(code.co_names if code else ())
-
-
 def is_recurrent(module: nn.Module) -> bool:
     """Whether it mixes tokens through those functions, and through no others of their kind."""
     names = names_in_forward(module) - {"chunk_size"}
@@ -144,36 +138,20 @@ def is_recurrent(module: nn.Module) -> bool:
 
 
 @eager
-def forward(layer: nn.Module, split: Split | None, *args: Any, **kwargs: Any) -> Any:
+def forward(layer: nn.Module, split: Split | None, inputs: dict[str, Any]) -> Any:
     if split is None or split.pack.parents is not None:
         raise ValueError(
             f"{type(layer).__name__} is recurrent, and needs each document whole and in order; "
             "call the model on a batch, with share_prefixes=False"
         )
-    own = inspect.unwrap(type(layer).forward)
-    ours = {n: partial(x, own.__globals__.get(n), split) for n, x in _FUNCTIONS.items()}
-    copy = FunctionType(
-        own.__code__, own.__globals__ | ours, None, own.__defaults__, own.__closure__
-    )
-    copy.__kwdefaults__ = own.__kwdefaults__
-    given = inspect.signature(own).bind(
-        layer, *args, **{n: x for n, x in kwargs.items() if n not in _DOCUMENTS}
-    )
-    for name in given.arguments.keys() & {"attention_mask", "conv_mask"}:
-        seen, like = split.pack.seen, given.args[1]
-        given.arguments[name] = None if seen is None else upload(seen[split.mine][None], like)
-    return copy(*given.args, **given.kwargs)
+    inputs = {name: x for name, x in inputs.items() if name not in (*COLLATED, "cu_seqlens")}
+    seen, device = split.pack.seen, next(filter(torch.is_tensor, inputs.values())).device
+    for name in inputs.keys() & {"attention_mask", "conv_mask"}:
+        inputs[name] = None if seen is None else upload(seen[split.mine][None], device)
+    theirs = inspect.unwrap(type(layer).forward).__globals__
+    ours = {name: partial(x, theirs.get(name), split) for name, x in _FUNCTIONS.items()}
+    return with_globals(type(layer).forward, ours)(layer, **inputs)
 
 
 def _trade(split: Split) -> Trade:
     return Trade(split.layout, split.transport, split.check)
-
-
-class _Like(SimpleNamespace):
-    """A module, but for some attributes."""
-
-    def __init__(self, module: nn.Module, **changes: Any) -> None:
-        super().__init__(_module=module, **changes)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)

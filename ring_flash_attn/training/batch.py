@@ -19,7 +19,7 @@ from ..planning.layout import Layout
 from ..planning.mask import Mask
 from ..runtime.shards import check_world
 from .head import Head, check_vocabulary, from_hidden, from_logits
-from .packing import IGNORED, Pack, collated_edges, describe, filled, mask_of, pack_rows
+from .packing import IGNORED, Pack, bad_argument, collated_edges, filled, mask_of, pack_rows
 from .prefixes import with_shared_prefixes
 from .split import Split, upload
 
@@ -72,7 +72,7 @@ def shard_batch(
         edges = collated_edges(collated, cu_seqlens, position_ids)
         pack = pack_rows(input_ids, labels, position_ids, edges, attention_mask)
         if not isinstance(share_prefixes, bool | np.bool_):
-            raise ValueError(f"share_prefixes is {share_prefixes!r}; pass True or False")
+            raise bad_argument("share_prefixes", share_prefixes, "pass True or False")
         pack = with_shared_prefixes(pack) if share_prefixes else pack
         return pack, input_ids.device if device is None else device, {"the call": "shard_batch"}
 
@@ -89,9 +89,7 @@ def cut_batch(
         pack = filled(pack, transport.size)
         mask = mask_of(pack)
         split = Split(pack, _cut(layout, pack, mask, transport), mask, transport, check)
-        ids, positions, targets = (
-            torch.from_numpy(x[split.mine])[None].to(device) for x in pack.tokens
-        )
+        ids, positions, targets = (upload(x[split.mine][None], device) for x in pack.tokens)
         rows = pack.sources[pack.sources >= 0]
         copies = None if pack.parents is None else np.bincount(rows, minlength=len(pack.tokens[0]))
         batch = ShardedBatch(
@@ -100,7 +98,7 @@ def cut_batch(
             layout=split.layout,
             num_targets=int(np.count_nonzero(pack.tokens[2].take(rows) != IGNORED)),
             mask=mask,
-            _copies=None if copies is None else upload(copies[split.mine], targets),
+            _copies=None if copies is None else upload(copies[split.mine], targets.device),
             _largest_label=int(pack.tokens[2].max()),
             _split=split,
         )
@@ -156,6 +154,7 @@ class ShardedBatch:
         transport.all_reduce(total)
         # The value is everyone's sum, and the gradient is this rank's, ready to be averaged.
         total = total + (mine - mine.detach()) * transport.size
+        count = count.reshape(()) if isinstance(count, Tensor) else count
         return total / (count + (count == 0))
 
     @eager
@@ -177,7 +176,7 @@ class ShardedBatch:
         if pack.parents is not None:
             real = np.flatnonzero(pack.sources >= 0)
             first, rows = pack.places[pack.sources.take(real)], x.flatten(0, 1)
-            if not torch.equal(rows[upload(real, x)], rows[upload(first, x)]):
+            if not torch.equal(rows[upload(real, x.device)], rows[upload(first, x.device)]):
                 raise ValueError(
                     "x differs between rows at a token that they share; keep it whole, and use it "
                     "with the results of log_probs and gather"
@@ -208,7 +207,7 @@ class ShardedBatch:
     def _through(self, head: Head, hidden: Tensor) -> Tensor:
         """Only tokens that have a target go through the head."""
         targets = self._split.pack.tokens[2, self._split.mine]
-        at = upload(np.flatnonzero(targets != IGNORED), hidden)
+        at = upload(np.flatnonzero(targets != IGNORED), hidden.device)
         labels = self.labels[0].to(hidden.device)[at]
         found = from_hidden(hidden.index_select(0, at), labels, head, self._largest_label)
         return found.new_zeros(len(targets)).index_copy(0, at, found)
@@ -216,7 +215,7 @@ class ShardedBatch:
     def _validate(self, method: str, x: Any, head: Any, count: Any) -> Fields:
         tokens = self.labels.shape[1]
         if head is not None and not callable(head):
-            raise ValueError(f"head is {describe(head)}; pass a module, such as model.lm_head")
+            raise bad_argument("head", head, "pass a module, such as model.lm_head")
         width = getattr(head, "in_features", None)
         if (
             not isinstance(x, Tensor)
@@ -224,11 +223,11 @@ class ShardedBatch:
             or (width is not None and x.shape[-1] != width)
         ):
             last = "vocabulary]" if head is None else f"{width or 'width'}] of hidden states"
-            raise ValueError(f"logits is {describe(x)}; pass this rank's [1, {tokens}, {last}")
+            raise bad_argument("logits", x, f"pass this rank's [1, {tokens}, {last}")
         if head is None:
             check_vocabulary(x, self._largest_label)
         if not _is_count(count):
-            raise ValueError(f"num_targets is {count!r}; pass one number that is not negative")
+            raise bad_argument("num_targets", count, "pass one number that is not negative")
         if isinstance(count, Tensor):
             return {"the call": method, "num_targets": "a tensor"}
         if self.num_targets and not count:
@@ -267,5 +266,5 @@ def _cut(how: Any, pack: Pack, mask: Mask | None, transport: Transport) -> Layou
 
 def _is_count(x: Any) -> bool:
     if isinstance(x, Tensor):  # Its value stays unread, which would wait for the GPU.
-        return x.dim() == 0
+        return x.numel() == 1
     return isinstance(x, int | float | np.number) and bool(x >= 0)

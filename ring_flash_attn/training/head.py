@@ -1,7 +1,6 @@
 """The labels' log-probabilities: from logits, or from hidden states a chunk at a time."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ..planning.spec import accum_dtype
 from ..runtime.call import is_dtensor
 from .accumulate import ManyUses
+from .patching import replaced
 
 Head = Callable[[Tensor], Tensor]
 
@@ -72,20 +72,6 @@ def check_vocabulary(logits: Tensor, largest_label: int) -> None:
             f"labels holds {largest_label}, but logits has a vocabulary of {logits.shape[-1]}; "
             "use the model's own tokenizer, and keep a sharded vocabulary as a DTensor"
         )
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """For the length of a block. A module's children stay registered, and are only hidden."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 class _LogProbs(torch.autograd.Function):

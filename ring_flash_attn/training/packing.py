@@ -8,8 +8,11 @@ from torch import Tensor
 
 from ..planning.boundaries import Array, Integers, read_boundaries
 from ..planning.mask import Mask
+from ..runtime.call import Arguments
 
 IGNORED = -100  # The label of a token that has no target.
+# The keys with which transformers' collators tell the documents of a pack apart.
+COLLATED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class Pack(NamedTuple):
@@ -104,19 +107,20 @@ def collated_edges(collated: dict[str, Any], cu_seqlens: Any, position_ids: Any)
     if not all(np.array_equal(x, edges[0]) for x in edges):
         raise ValueError("cu_seqlens, cu_seq_lens_q and cu_seq_lens_k differ; pass one of them")
     for name, value in collated.items():
-        redundant = (
-            name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-            or (name == "seq_idx" and (edges or position_ids is not None))
-            or (name == "token_type_ids" and isinstance(value, Tensor) and not value.any())
-        )
+        if name == "seq_idx":
+            redundant = bool(edges) or position_ids is not None
+        elif name == "token_type_ids":
+            redundant = isinstance(value, Tensor) and not value.any()
+        else:
+            redundant = name in COLLATED
         if not redundant:
-            raise ValueError(f"{name} is {describe(value)}, which cannot be sharded; leave it out")
+            raise bad_argument(name, value, "it cannot be sharded, so leave it out")
     return edges[0] if edges else None
 
 
 def read_rows(name: str, x: Any, *shapes: tuple[int, ...]) -> Array:
     if not isinstance(x, Tensor) or x.dim() != 2 or x.is_floating_point() or x.is_complex():
-        raise ValueError(f"{name} is {describe(x)}; pass a [batch, tokens] tensor of integers")
+        raise bad_argument(name, x, "pass a [batch, tokens] tensor of integers")
     if shapes and x.shape not in shapes:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but input_ids {shapes[0]}; "
@@ -145,7 +149,7 @@ def _read_edges(cu_seqlens: Integers, ids: Array) -> Array:
     return edges
 
 
-def describe(x: Any) -> str:
-    if isinstance(x, Tensor):
-        return f"a {x.dtype} tensor of shape {tuple(x.shape)}"
-    return f"a {type(x).__name__}"
+def bad_argument(name: str, value: Any, remedy: str) -> ValueError:
+    """The error that `attention` would word."""
+    (arguments := Arguments()).complain(name, value, remedy)
+    return ValueError(arguments.error)

@@ -11,7 +11,7 @@ from ..comm.transport import Transport, transport_of
 from ..planning.boundaries import Array
 from ..planning.layout import Layout, _send_to
 from ..planning.mask import Mask
-from .packing import Pack, describe
+from .packing import Pack, bad_argument
 from .prefixes import longest_row
 
 
@@ -42,11 +42,9 @@ class Split:
     def shard(self, x: Any, name: str = "x") -> Tensor:
         rows, tokens = self.pack.sources.shape
         if not isinstance(x, Tensor) or x.shape[:2] != (rows, tokens):
-            raise ValueError(
-                f"{name} is {describe(x)}; pass the whole batch's [{rows}, {tokens}, ...]"
-            )
+            raise bad_argument(name, x, f"pass the whole batch's [{rows}, {tokens}, ...]")
         places = self.pack.places[self.mine[self.mine < len(self.pack.places)]]
-        found = x.flatten(0, 1).index_select(0, upload(places, x))
+        found = x.flatten(0, 1).index_select(0, upload(places, x.device))
         if fillers := len(self.mine) - len(places):
             found = torch.cat([found, found.new_zeros(fillers, *x.shape[2:])])
         return found[None]
@@ -60,18 +58,19 @@ class Split:
             wanted, order = np.unique(sources.clip(0), return_inverse=True)
             held = (np.isin(wanted, layout._cut.indices(r)) for r in range(layout.world_size))
             layout = Layout.from_indices(len(wanted), [np.flatnonzero(x) for x in held])
-            x = x.index_select(1, upload(np.flatnonzero(np.isin(self.mine, wanted)), x))
+            x = x.index_select(1, upload(np.flatnonzero(np.isin(self.mine, wanted)), x.device))
             sources = np.where(sources < 0, -1, order.reshape(sources.shape))
 
         packed = gather(x, layout, self.transport, 1, check=self.check)
         if len(packed) != 1:
-            raise ValueError(f"x is {describe(x)}; pass this rank's [1, {len(self.mine)}, ...]")
+            raise bad_argument("x", x, f"pass this rank's [1, {len(self.mine)}, ...]")
         packed, order = packed[0], sources.ravel()
         if not np.array_equal(order, np.arange(len(packed))):
-            packed = packed.index_select(0, upload(order.clip(0), x))
-            packed.index_fill_(0, upload(np.flatnonzero(order < 0), x), 0)
+            packed = packed.index_select(0, upload(order.clip(0), x.device))
+            packed.index_fill_(0, upload(np.flatnonzero(order < 0), x.device), 0)
         return packed.unflatten(0, sources.shape)
 
 
-def upload(index: Array, like: Tensor) -> Tensor:
-    return _send_to(torch.from_numpy(index), like.device)
+def upload(values: Array, device: Any) -> Tensor:
+    """Unlike `Tensor.to`, it does not wait for the GPU."""
+    return _send_to(torch.from_numpy(values), torch.device(device))

@@ -137,6 +137,45 @@ def test_a_recurrent_layer_refuses_shared_prefixes():
         parallelize(model)(**batch.inputs)
 
 
+def hooked(group, first):
+    import accelerate.hooks
+
+    class Doubling(accelerate.hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    def hook(model):
+        accelerate.hooks.add_hook_to_module(model.model.layers[0].conv, Doubling())
+        return model
+
+    (plain, documents), (model, _) = hf_families.build("LFM2"), hf_families.build("LFM2")
+    expected = hook(plain)(**documents[0]).logits
+    parallelize(hook(model if first == "hook" else parallelize(model, group)), group)
+    torch.testing.assert_close(model(**documents[0]).logits, expected)
+    torch.testing.assert_close(unparallelize(model)(**documents[0]).logits, expected)
+
+
+@pytest.mark.parametrize("first", ["hook", "parallelize"])
+def test_a_recurrent_layer_keeps_accelerates_hook(gloo, first):
+    pytest.importorskip("accelerate")
+    gloo.run(2, hooked, first)
+
+
+def test_a_recurrent_layer_may_get_another_forward_only_afterwards():
+    def doubled(model):
+        layer, own = model.model.layers[0].conv, model.model.layers[0].conv.forward
+        layer.forward = lambda *args, **kwargs: 2 * own(*args, **kwargs)
+        return model
+
+    (plain, documents), (model, _) = hf_families.build("LFM2"), hf_families.build("LFM2")
+    with pytest.raises(ValueError, match=r"Lfm2ShortConv.* call parallelize first"):
+        parallelize(doubled(plain))
+    expected = plain(**documents[0]).logits
+    doubled(parallelize(model))
+    for change in (parallelize, unparallelize):
+        torch.testing.assert_close(change(model)(**documents[0]).logits, expected)
+
+
 def bf16_loss(group, name):
     model, documents = hf_families.build(name)
     batch = {n: x.cuda() for n, x in hf_families.collate(model, documents, "padded")[0].items()}

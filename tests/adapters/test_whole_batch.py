@@ -104,6 +104,30 @@ def test_every_rank_returns_what_the_plain_model_returns(gloo, case):
     assert largest_error(averaged(ours), grads) < 1e-4
 
 
+def test_a_count_may_be_a_tensor_of_one_element():
+    inputs = labelled(RIGHT) | {"num_items_in_batch": torch.tensor([22])}
+    expected = build()(**inputs).loss.item()
+    assert parallelize(build())(**inputs).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_tuple_has_none_where_the_logits_stood():
+    inputs = labelled(PACKED) | {"output_hidden_states": True, "use_cache": False}
+    loss, _, hidden = _model({})(**inputs, return_dict=False)
+    found = parallelize(_model({}))(**inputs, return_dict=False)
+    assert len(found) == 3 and found[1] is None
+    torch.testing.assert_close(found[::2], (loss, hidden))
+
+
+@pytest.mark.gpu
+def test_a_batch_from_the_cpu_goes_up_without_waiting_for_the_gpu():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch = shard_batch(**RIGHT, device="cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(batch.labels.cpu(), shard_batch(**RIGHT).labels)
+
+
 def _router_loss(model, inputs):
     loss = model(**inputs, output_router_logits=True).aux_loss
     loss.backward()

@@ -240,7 +240,7 @@ def _complaint(group, changes, loss_changes):
     ("changes", "loss_changes", "message"),
     [
         ({"input_ids": IDS[0]}, {}, "input_ids is a torch.int64 tensor of shape (4,)"),
-        ({"input_ids": IDS.tolist()}, {}, "input_ids is a list"),
+        ({"input_ids": IDS.tolist()}, {}, "input_ids is [[1, 2, 3, 4], [5, 6, 7, 8]]"),
         ({"input_ids": IDS.flip(0)}, {}, "the ranks disagree on input_ids"),
         ({"labels": IDS[:, 1:]}, {}, "labels has shape (2, 3)"),
         ({"labels": -IDS}, {}, "labels holds -2"),
@@ -252,6 +252,7 @@ def _complaint(group, changes, loss_changes):
         ({}, {"logits": torch.zeros(2, 4, 9)}, "pass this rank's [1, 4, vocabulary]"),
         ({}, {"logits": torch.zeros(1, 4, 8)}, "labels holds 8"),
         ({}, {"num_targets": -1}, "num_targets is -1"),
+        ({}, {"num_targets": torch.tensor([3, 3])}, "num_targets is a torch.int64 tensor"),
     ],
 )
 def test_bad_input_on_one_rank_is_an_error_on_all(gloo, changes, loss_changes, message):

@@ -140,7 +140,7 @@ def test_per_token_tensors_go_to_the_ranks_and_back(gloo, lengths):
     [
         (lambda batch: batch.shard(IDS.T), r"pass the whole batch's \[3, 700, ...\]"),
         (lambda batch: batch.gather(torch.zeros(2, 1123)), r"pass this rank's \[1, 1123, ...\]"),
-        (lambda batch: batch.loss(torch.zeros(1, 1123, 8), head=3), "head is a int"),
+        (lambda batch: batch.loss(torch.zeros(1, 1123, 8), head=3), "head is 3"),
         (lambda batch: batch.loss(torch.zeros(1, 1123, 9), head=nn.Linear(8, 32)), "of hidden"),
         (lambda batch: batch.loss(torch.zeros(1, 1123, 8), head=nn.Linear(8, 9)), "labels holds"),
     ],
