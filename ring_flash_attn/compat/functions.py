@@ -74,7 +74,7 @@ class Family(NamedTuple):
     ) -> Call:  # fmt: skip
         if len(tensors) < 3:
             name = "kv" if len(tensors) == 2 else "qkv"
-            tensors = *tensors[:-1], *_unpack(arguments, name, tensors[-1], bool(pack))
+            tensors = *tensors[:-1], *_unpack(arguments, name, tensors[-1], len(pack) > 0)
         dropout_p, scale, causal, window, alibi_slopes, deterministic = options
         q, k, v = tensors
         return arguments.call(
