@@ -5,20 +5,20 @@ and simulating takes milliseconds. So packs that are much alike share one choice
 a pack that is typical of them, and never depends on which of them came first.
 """
 
-import functools
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .balance import balanced
-from .cluster import Cluster, Rates
+from .cache import Cache
+from .cluster import Cluster
 from .fields import Link
 from .layout import Layout
 from .limits import MAX_TOKENS
-from .mask import Window
+from .mask import Mask, Window
 from .simulate import Simulator, link_cost
 from .spec import Route, Spec, accum_dtype
 from .traffic import Survey, hops
@@ -41,6 +41,9 @@ class _Option(NamedTuple):
     route: Route
 
 
+_simulated: Cache[list[_Option]] = Cache(1024)  # By digests, so that it keeps no pack alive.
+
+
 class _Kind(NamedTuple):
     """A layout in round figures."""
 
@@ -59,9 +62,9 @@ class _Kind(NamedTuple):
         others = _rounded(others, 2) if longest < tokens else tokens
         return cls(layout._kind, layout.world_size, tokens, longest, others)
 
-    def typical(self, window: Window) -> Layout:
+    def typical(self, mask: Mask | Window) -> Layout:
         boundaries = np.r_[0, self.longest : self.tokens : max(self.others, 1), self.tokens]
-        given = balanced(boundaries, self.world, window) if self.cut == "balanced" else None
+        given = balanced(boundaries, self.world, mask) if self.cut == "balanced" else None
         return Layout(self.cut, boundaries, self.world, given)
 
 
@@ -82,7 +85,9 @@ def choose(spec: Spec, cluster: Cluster) -> Route:
     # Where documents stay together on many ranks, it matters just where the long ones fall.
     few = world <= 8 and not cluster.hosts.any() and layout._kind != "from_indices"
     pack = _Kind.of(layout) if spec.by_document and (few or layout._kind in _EVERYWHERE) else layout
-    options = _options(pack, spec[1:], tuple(cluster.hosts.tolist()), cluster.rates)
+    call = (x._digest if isinstance(x, Layout | Mask) else x for x in (pack, *spec[1:]))
+    key = *call, cluster.hosts.tobytes(), cluster.rates
+    options = _simulated.get(key, lambda: _options(pack, spec, cluster))
     if (route := options[0].route).strategy != "direct":  # How far keys go is this very pack's.
         route = route._replace(stages=int(hops(spec, route.team).max()))
     if name == "auto":
@@ -91,13 +96,11 @@ def choose(spec: Spec, cluster: Cluster) -> Route:
     return route
 
 
-@functools.lru_cache(1024)
-def _options(
-    pack: _Kind | Layout, rest: Any, hosts: tuple[int, ...], rates: Rates
-) -> list[_Option]:
-    """The best of each strategy that has a chance, in order. `rest` is that of the Spec."""
-    spec = Spec(pack if isinstance(pack, Layout) else pack.typical(rest[0]), *rest)
-    shape, cluster, options = spec.shape, Cluster(hosts, rates), []
+def _options(pack: _Kind | Layout, spec: Spec, cluster: Cluster) -> list[_Option]:
+    """The best of each strategy that has a chance, in order."""
+    if isinstance(pack, _Kind):
+        spec = spec._replace(layout=pack.typical(spec.mask))
+    shape, options = spec.shape, []
     group, team = shape.heads // shape.kv_heads, cluster.team(shape.kv_heads)
     if spec.strategy != "direct" and team > 1:
         steps, heads = int(hops(spec, team).max()), shape.heads // team

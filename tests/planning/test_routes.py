@@ -1,14 +1,17 @@
 """The choices of "auto", and the model behind them."""
 
+import gc
 import logging
 import statistics
+import weakref
 from itertools import accumulate
 
 import pytest
 
 from common.workloads import lognormal_pack
-from ring_flash_attn import Layout
+from ring_flash_attn import Layout, Mask
 from ring_flash_attn.planning import routes
+from ring_flash_attn.planning.cache import Cache
 from ring_flash_attn.planning.cluster import RATES_VARIABLE, Cluster, Rates
 from ring_flash_attn.planning.cuts import Cut
 from ring_flash_attn.planning.mask import Window
@@ -65,15 +68,26 @@ def test_auto_keeps_to_its_memory_however_many_keys_a_rank_sees(tokens):
     assert simulator(spec, Cluster([0] * 32)).memory().max() <= max(1.25 * 2**30, 8 * inputs)
 
 
-def test_packs_that_are_alike_share_a_choice_whichever_comes_first():
+def test_packs_that_are_alike_share_a_choice_whichever_comes_first(monkeypatch):
     packs = [[0, *accumulate([9000 + 7 * n, *[2000 + n] * 28])] for n in range(6)]
     specs = [Spec(Layout.balanced(pack, 8), CAUSAL, LLAMA) for pack in packs]
     found = set()
     for order in (specs, specs[::-1]):
-        routes._options.cache_clear()
+        monkeypatch.setattr(routes, "_simulated", Cache())
         found |= {choose(spec, Cluster(ONE_HOST)) for spec in order}
-        assert routes._options.cache_info().misses == 1
+        assert len(routes._simulated) == 1
     assert found == {Route("direct", 1)}
+
+
+def test_remembered_choices_keep_no_pack_alive():
+    def chosen_for(tokens):
+        layout, keys = Layout.balanced(tokens, 2), Layout.striped(tokens, 2)
+        choose(Spec(layout, mask := Mask.causal(tokens), LLAMA, kv_layout=keys), Cluster([0, 0]))
+        return [weakref.ref(x) for x in (layout, keys, mask)]
+
+    first, *_ = map(chosen_for, range(500, 510))
+    gc.collect()
+    assert [reference() for reference in first] == [None] * 3
 
 
 @pytest.mark.parametrize("cut", [Layout.zigzag, Layout.balanced, Layout.contiguous])
