@@ -17,31 +17,28 @@ def padded(x: Tensor, rows: int, dim: int = -3, fill: float = 0.0) -> Tensor:
     return F.pad(x, (0, 0) * (-1 - dim) + (0, rows), value=fill) if rows else x
 
 
-class Hidden:
-    """A rank's queries that see nothing, and its keys that nothing sees.
+def zero_hidden_rows(given: Memory, spec: Spec, rank: int, tables: Tables, sinks: bool) -> Memory:
+    """Copies, with zeros for the queries that see nothing and for the keys that nothing sees.
 
-    Kernels compute whole tiles and give such rows the weight 0, but 0 times NaN is NaN. So the
-    kernels get copies with zeros there.
+    Kernels compute whole tiles and give such rows the weight 0, but 0 times NaN is NaN.
     """
+    queries, keys = tables.derive("hidden rows", lambda: _hidden_rows(spec, rank, tables))
+    given = dict(given)
+    for name, hidden in (("q", queries), ("dout", queries), ("k", keys), ("v", keys)):
+        if hidden is not None and name in given:
+            given[name] = given[name].masked_fill(hidden[:, None, None], 0)
+    if queries is not None and "dlse" in given and not sinks:  # With sinks, their lse is the sink.
+        given["dlse"] = given["dlse"].masked_fill(queries, 0)
+    return given
 
-    def __init__(self, spec: Spec, rank: int, tables: Tables) -> None:
-        self._tables = tables
-        self._queries = _unseen([layer.transposed for layer in spec.layers], spec.layout, rank)
-        self._keys = _unseen(spec.layers, spec.key_layout, rank)
 
-    def zeroed(self, given: Memory, sinks: bool) -> Memory:
-        given = dict(given)
-        if self._queries.any():
-            hidden = self._tables.upload("hidden queries", lambda: self._queries)
-            for name in given.keys() & {"q", "dout"}:
-                given[name] = given[name].masked_fill(hidden[:, None, None], 0)
-            if "dlse" in given and not sinks:  # With sinks, such a row's lse is the sink.
-                given["dlse"] = given["dlse"].masked_fill(hidden, 0)
-        if self._keys.any():
-            hidden = self._tables.upload("hidden keys", lambda: self._keys)
-            for name in "kv":
-                given[name] = given[name].masked_fill(hidden[:, None, None], 0)
-        return given
+def _hidden_rows(spec: Spec, rank: int, tables: Tables) -> list[Tensor | None]:
+    """Among the rank's queries, and among its keys. None where there are none."""
+    found = {
+        "hidden queries": _unseen([layer.transposed for layer in spec.layers], spec.layout, rank),
+        "hidden keys": _unseen(spec.layers, spec.key_layout, rank),
+    }
+    return [tables.upload(name, x.copy) if x.any() else None for name, x in found.items()]
 
 
 def _unseen(layers: list[Layer], layout: Layout, rank: int) -> Array:

@@ -18,7 +18,7 @@ from ..planning.share import Share
 from ..planning.spec import accum_dtype
 from ..planning.strategies import Pass, schedule
 from .call import Call
-from .padding import Hidden
+from .padding import zero_hidden_rows
 from .program import Binder, Instruction, peak
 from .validate import validate
 
@@ -63,8 +63,7 @@ class Plan:
         self.size = tokens * len(self.spec.layers)  # What its tables grow with.
         self.weight = self.size * (self.tables is own)
         # Where a window runs over documents, every token sees itself.
-        plain = self.spec.by_document or self.request.shard.queries
-        self._hidden = None if plain else Hidden(self.spec, transport.rank, self.tables)
+        self._may_hide_rows = not (self.spec.by_document or self.request.shard.queries)
         self._programs: dict[object, _Bound] = {}
 
     @property
@@ -93,8 +92,9 @@ class Plan:
     def prepare(self, task: Pass, given: Memory, call: Call, **more: object) -> Ready:
         """One pass on the tensors that its Schedule is `given`."""
         self.tables.use()
-        if self._hidden:
-            given = self._hidden.zeroed(given, sinks=call.sinks is not None)
+        if self._may_hide_rows:
+            sinks = call.sinks is not None
+            given = zero_hidden_rows(given, self.spec, self.transport.rank, self.tables, sinks)
         key = task, *[(x.stride(), x.data_ptr() % ALIGNMENT) for x in given.values()]
         if (found := self._programs.get(key)) is None:
             found = self._programs[key] = self._bind(task, given)
