@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec
 
@@ -81,9 +81,24 @@ def in_turn(*launches: Launch | None) -> Any:
     return lambda memory: [run(memory) for run in some]
 
 
-def with_buffer(launch: Launch, name: str, size: int, dtype: torch.dtype) -> Launch:
-    """Lends it one more buffer, for as long as it runs."""
-    return lambda memory: launch(memory | {name: memory["q"].new_empty(size, dtype=dtype)})
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(m, 1) for m in shape[n + 1 :]) for n in range(len(shape)))
+
+
+def with_scratch(
+    name: str, dtype: torch.dtype, shapes: Sequence[tuple[int, ...]], bind: Callable[..., Any]
+) -> Launch:
+    """`bind` gets a contiguous Ref of each shape, in a buffer that lives while its launch runs."""
+    refs, size = [], 0
+    for shape in shapes:
+        refs.append(Ref(name, dtype, shape, contiguous_strides(shape), size))
+        size += math.prod(shape) + -math.prod(shape) % ALIGNMENT
+    launch = bind(*refs)
+
+    def run(memory: Memory) -> None:
+        launch(memory | {name: memory["q"].new_empty(size, dtype=dtype)})
+
+    return launch and run
 
 
 class Card(NamedTuple):

@@ -5,15 +5,11 @@ overwrites dK and dV, so further layers write the keys that they reach to a buff
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
-from ..planning.fields import ALIGNMENT
 from ..planning.spans import Block
 from .interface import Kernels, Operands, Scoring, Sum, Term, for_one_member
-from .launch import Launch, Ref, in_turn, with_buffer
-
-_BUFFER = "a layer's dk and dv"
+from .launch import Launch, Ref, in_turn, with_scratch
 
 
 def forward(
@@ -31,20 +27,16 @@ def backward(
     return in_turn(first, *(_adding(kernels, x, *b.narrowed, scoring) for b in blocks[1:]))
 
 
-def _adding(
-    kernels: Kernels, x: Operands, start: int, block: Block, scoring: Scoring
-) -> Launch | None:
+def _adding(kernels: Kernels, x: Operands, start: int, block: Block, scoring: Scoring) -> Launch:
+    """The backward of a block whose keys begin at row `start`, added to dk and dv."""
     k, v, *totals = (_rows(ref, start, len(block.keys)) for ref in (x.k, x.v, x.dk, x.dv))
-    parts, sums, size = [], [], 0
-    for total in totals:
-        strides = tuple(math.prod(total.shape[n + 1 :]) for n in range(4))
-        parts.append(part := Ref(_BUFFER, total.dtype, total.shape, strides, size))
-        terms = Term(for_one_member(total)), Term(for_one_member(part))
-        sums.append(Sum(for_one_member(total), terms))
-        size += -(-math.prod(total.shape) // ALIGNMENT) * ALIGNMENT
-    x = x._replace(k=k, v=v, dk=parts[0], dv=parts[1])
-    launch = in_turn(kernels.backward(x, block, scoring), kernels.move(sums))
-    return launch and with_buffer(launch, _BUFFER, size, x.dk.dtype)
+
+    def bind(dk: Ref, dv: Ref) -> Launch:
+        pairs = zip(map(for_one_member, totals), map(for_one_member, (dk, dv)), strict=True)
+        add = kernels.move([Sum(total, (Term(total), Term(part))) for total, part in pairs])
+        return in_turn(kernels.backward(x._replace(k=k, v=v, dk=dk, dv=dv), block, scoring), add)
+
+    return with_scratch("a layer's dk and dv", x.dk.dtype, [y.shape for y in totals], bind)
 
 
 def _rows(x: Ref, start: int, count: int) -> Ref:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..comm.transport import Transfer, Transport
 from ..kernels import layered
 from ..kernels.interface import Kernels, Operands, Scoring, Sum, Term
-from ..kernels.launch import Launch, Memory, Ref, reader
+from ..kernels.launch import Launch, Memory, Ref, contiguous_strides, reader
 from ..planning import schedule as ops
 from ..planning.cache import Cache
 from ..planning.fields import Field, Index, Rows
@@ -146,7 +145,7 @@ class Binder:
             return functools.partial(self.transport.allocate, size=rows * x.row_bytes)
         shape: Any = (x.all_heads, rows) if x.order == "heads" else (rows, x.all_heads, x.pitch)
         shape = *batch, *shape  # As the caller would have it.
-        strides = tuple(math.prod(max(m, 1) for m in shape[n + 1 :]) for n in range(len(shape)))
+        strides = contiguous_strides(shape)
         return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)  # The quickest way.
 
     def ref(self, x: Field) -> Ref:

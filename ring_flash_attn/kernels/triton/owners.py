@@ -4,14 +4,13 @@ A backward program owns a tile of keys for one head of them. With few K/V heads 
 part idle, so a group's query heads are then dealt to several owners, whose results are summed.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
 
 from ...planning.spans import Tiling
 from ..interface import Operands, Sum, Term, for_one_member
-from ..launch import Launch, Ref, card, in_turn, with_buffer
+from ..launch import Launch, Ref, card, in_turn, with_scratch
 from .move import move
 
 # In the time that a program takes for one query: its own start and end, the sum's launch, and the
@@ -27,17 +26,21 @@ def with_owners(
     owners = _count(tiles, batch * kv_heads, x.q.shape[2] // kv_heads, card(device).multiprocessors)
     if owners == 1:
         return bind(x)
-    parts, sums, heads, size = {}, [], kv_heads * owners, 0
-    for name, total in (("dk", x.dk), ("dv", x.dv)):
-        dim = total.shape[3]
-        strides = tokens * heads * dim, heads * dim, dim, 1
-        parts[name] = Ref("parts", torch.float32, (batch, tokens, heads, dim), strides, size)
-        strides = dim, *strides[:2], owners * dim, 1  # type: ignore[assignment]
-        by_owner = Ref("parts", torch.float32, (owners, *total.shape), strides, size)
-        sums.append(Sum(for_one_member(total), (Term(by_owner),)))
-        size += -(-math.prod(by_owner.shape) // 8) * 8
-    launch = in_turn(bind(x._replace(**parts)), move(tuple(sums)))
-    return with_buffer(launch, "parts", size, torch.float32)
+
+    def bind_and_add_up(dk: Ref, dv: Ref) -> Launch:
+        sums = _over_owners(x.dk, dk, owners), _over_owners(x.dv, dv, owners)
+        return in_turn(bind(x._replace(dk=dk, dv=dv)), move(sums))
+
+    shapes = [(batch, tokens, kv_heads * owners, y.shape[3]) for y in (x.dk, x.dv)]
+    return with_scratch("owners' dk and dv", torch.float32, shapes, bind_and_add_up)
+
+
+def _over_owners(total: Ref, parts: Ref, owners: int) -> Sum:
+    """Each head of `total` is the sum of so many consecutive heads of `parts`."""
+    batch, token, head, _ = parts.strides
+    strides = head, batch, token, owners * head, 1
+    by_owner = Ref(parts.buffer, parts.dtype, (owners, *total.shape), strides, parts.offset)
+    return Sum(for_one_member(total), (Term(by_owner),))
 
 
 def _count(tiles: Tiling, batch_heads: int, group: int, slots: int) -> int:
