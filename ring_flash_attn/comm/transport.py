@@ -123,7 +123,11 @@ class Transport:
 
     def exchange(self, transfers: Sequence[Transfer], before_kernel: bool = False) -> list[Any]:
         """Starts the transfers. With NCCL, waiting for the works only orders the streams."""
-        works = self.start(transfers)
+        try:
+            works = self.start(transfers)
+        except Exception:
+            self.stranded = True  # Nobody can tell which of them have started.
+            raise
         if before_kernel and transfers[0].source.is_cuda:
             # NCCL's kernel and ours become ready together. Ours would win, and fill the GPU until
             # its last wave. With a head start NCCL has its place, and our programs flow around it.

@@ -88,7 +88,7 @@ class AllGatherComm:
             )
         whole, part = output_tensor.detach().view(-1), input_tensor.detach().contiguous().view(-1)
         if part.numel():
-            self.handles += transport.exchange([Transfer("all_gather", part, whole)])
+            self.handles += transport.start([Transfer("all_gather", part, whole)])
 
     def wait(self) -> None:
         while self.handles:

@@ -209,11 +209,7 @@ class Binder:
         read: Any = reader(transfers, "tensor")
 
         def launch(memory: Memory) -> None:
-            try:
-                memory[_FLYING][place] = transport.exchange(read(memory), before_kernel)
-            except Exception:
-                transport.stranded = True  # Some of them may have started.
-                raise
+            memory[_FLYING][place] = transport.exchange(read(memory), before_kernel)
 
         needed = any(y.sent or y.received or y.kind == "all_to_all" for y in transfers)
         return x._replace(launch=launch, transfers=transfers) if needed and self.shape.batch else x

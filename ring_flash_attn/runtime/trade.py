@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..comm.agreement import Fields, agreed
 from ..comm.transport import Transfer, Transport
+from ..kernels.tables import capturing
 from ..planning.layout import Layout
 from ..planning.runs import by_rank
 from .gather import tables_of
@@ -75,13 +76,14 @@ class Trade(NamedTuple):
 
         def finish(found: list[tuple[Transfer, Tensor]]) -> list[Tensor]:
             self.transport.connect(given[0].device)
-            for work in self.transport.start([transfer for transfer, _ in found]):
+            for work in self.transport.exchange([transfer for transfer, _ in found]):
                 work.wait()
             for (transfer, result), heads in zip(found, sizes, strict=True):
                 self._move(result, transfer.target, heads, whole=to_heads, outward=False)
             return [result for _, result in found]
 
-        return agreed(self.transport, self.check, prepare, finish)
+        check = self.check and not capturing(given[0].device)
+        return agreed(self.transport, check, prepare, finish)
 
     def _move(self, x: Tensor, wire: Tensor, heads: Any, whole: bool, outward: bool) -> None:
         """Between `x` and the wire, on which a `whole` pack lies by owner, and a shard by head."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ring_flash_attn import gather, moba_attention
 from ring_flash_attn.comm.agreement import agreed
 from ring_flash_attn.comm.transport import Transport, transport_of
+from ring_flash_attn.runtime.trade import Trade
 from tests.support.cases import STRATEGIES
 from tests.support.faults import EVERYWHERE, GPU, Layer, as_on_a_gpu, device_of, failing
 from tests.support.pool import Pool
@@ -110,25 +111,28 @@ def test_a_rank_that_fails_alone_leaves_no_wrong_number(request, pool, lagging, 
     assert min(request.getfixturevalue(pool).run(4, one_fails_late, strategy, lagging)) >= 3
 
 
-def cannot_send(group):
+def cannot_send(group, call):
     layer = Layer(group, strategy="ring")
     layer.assert_right()
+    trade = Trade(layer.layout, transport_of(group), True)
+    attempt = layer.attend if call == "attention" else lambda: trade.by_heads(abs, layer.qkv[:1])
     if group.rank() == 0:
         with mock.patch.object(Transport, "start", side_effect=RuntimeError("no route")):
             with pytest.raises(RuntimeError, match="no route"):
-                layer.attend()
+                attempt()
     else:
         with pytest.raises(RuntimeError):
-            layer.attend()
+            attempt()
     with pytest.raises(RuntimeError, match="broke off an earlier one"):
         layer.attend()
 
 
+@pytest.mark.parametrize("call", ["attention", "trade"])
 @pytest.mark.sweep
-def test_a_transfer_that_was_never_made_is_not_paired_with_the_next_calls():
+def test_a_transfer_that_was_never_made_is_not_paired_with_the_next_calls(call):
     pool = Pool(2, timeout=10)
     try:
-        pool.run(2, cannot_send)
+        pool.run(2, cannot_send, call)
     finally:
         pool.close()
 
