@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ..planning.simulate import MOST_FOR_ALL_TO_ALL
+from ..planning.schedule import MOST_FOR_ALL_TO_ALL
 
 _HEAD_START_CYCLES = 20_000  # About 10 microseconds.
 SILENCE = (

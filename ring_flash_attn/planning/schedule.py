@@ -8,6 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .fields import Field, Fields, Index, Link, Rows
+from .spec import Route
+
+MOST_FOR_ALL_TO_ALL = 16  # On more ranks, a collective would connect too many that send nothing.
 
 
 class Term(NamedTuple):
@@ -113,6 +116,13 @@ class Schedule:
         sizes = dict.fromkeys(x for some in self.sizes for x in some)
         self.rows = [x for x in sizes if isinstance(x, Rows)]
         self.indices = [x for x in sizes if isinstance(x, Index)]
+
+
+def is_collective(link: Link, route: Route, world: int) -> bool:
+    """Whether all ranks make one call for it. That is less work for the host than many sends."""
+    if link.kind == "direct":
+        return world <= MOST_FOR_ALL_TO_ALL
+    return link.kind == "gather" or (link.kind in ("team", "key team") and route.team == world)
 
 
 def fields(op: Op) -> list[Field]:

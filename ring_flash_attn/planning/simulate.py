@@ -12,7 +12,7 @@ import numpy as np
 from .boundaries import Array
 from .cluster import Cluster
 from .fields import OWN, Link
-from .schedule import Attend, Exchange, Schedule, Wait, fields
+from .schedule import Attend, Exchange, Schedule, Wait, fields, is_collective
 from .spec import Route
 from .strategies import Pass, schedule
 from .traffic import TILE, Survey
@@ -22,7 +22,6 @@ _HOST_CALL, _HOST_LAUNCH, _HOST_EXCHANGE, _HOST_MESSAGE = 250e-6, 40e-6, 80e-6, 
 _LAUNCH, _LATENCY, _MEMORY = 3e-6, 20e-6, 3.5e12
 _START = 2.4  # A program's start and end take as long as this many of its steps.
 _PROGRAMS = 132  # That run at once.
-MOST_FOR_ALL_TO_ALL = 16  # On more ranks, a collective would connect too many that send nothing.
 
 
 class Span(NamedTuple):
@@ -35,13 +34,6 @@ class Cost(NamedTuple):
     seconds: float  # Of the slowest rank's device or host.
     host: float
     timeline: list[Span]
-
-
-def is_collective(link: Link, route: Route, world: int) -> bool:
-    """Whether all ranks make one call for it. That is less work for the host than many sends."""
-    if link.kind == "direct":
-        return world <= MOST_FOR_ALL_TO_ALL
-    return link.kind == "gather" or (link.kind in ("team", "key team") and route.team == world)
 
 
 class _Ledger(NamedTuple):

@@ -17,7 +17,6 @@ from ..planning import schedule as ops
 from ..planning.cache import Cache
 from ..planning.fields import Field, Index, Rows
 from ..planning.share import Share
-from ..planning.simulate import is_collective
 from ..planning.spec import accum_dtype
 
 _FLYING = "transfers in flight"  # In a call's memory: their works, by the exchange's place.
@@ -217,7 +216,7 @@ class Binder:
     def transfer(self, message: ops.Message) -> Transfer:
         """With Refs for its tensors."""
         (source, target, link, width, back), share = message, self.share
-        kind: Any = "all_to_all" if is_collective(link, share.route, share.world) else "send"
+        kind: Any = "all_to_all" if ops.is_collective(link, share.route, share.world) else "send"
         dtype = accum_dtype(self.shape.dtype) if link.kind == "gather" and back else torch.uint8
         counts = []
         for peers, rows in share.flows(link, share.route.stages)[:: -1 if back else 1]:
