@@ -79,11 +79,9 @@ def on_one(named: Named, args: argparse.Namespace) -> dict[str, float]:
 
 def on_eight(named: Named, args: argparse.Namespace) -> dict[str, float]:
     mask = named.over([0, 2 * TOKENS])
-    layout, links = (
-        Layout.balanced(2 * TOKENS, WORLD, mask=mask),
-        Links(args.link, args.through_nccl),
-    )
-    work = np.array([pairs(mask)[layout.indices(rank).numpy()].sum() for rank in range(WORLD)])
+    layout = Layout.balanced(2 * TOKENS, WORLD, mask=mask)
+    links, seen = Links(args.link, args.through_nccl), pairs(mask)
+    work = np.array([seen[layout.indices(rank).numpy()].sum() for rank in range(WORLD)])
 
     def step_of(rank: int) -> timing.Step:
         attend = partial(

@@ -27,10 +27,10 @@ CHECK_VARIABLE = "RING_FLASH_ATTN_CHECK"
 # Where a call has its data before it returns, the ranks also compare how it ended.
 _SYNCHRONOUS = ("cpu",)
 SEAMS = "seams"  # The one field that need not be equal: it must follow that of the rank before.
-_SUMMARY, _DIFFERENT = (
-    struct.Struct("8s2q4i"),
-    bytes(8),
-)  # A digest, a backward's origin, and seams.
+# What a stretch of consecutive ranks says: its fields' digest, the first and last call whose
+# backward it may be in, and the `Seams` at its two ends.
+_SUMMARY = struct.Struct("8s2q4i")
+_DIFFERENT = bytes(8)  # In place of the digest, once any of them have disagreed.
 _SEAMLESS = struct.pack("4i", *NO_SEAMS)
 _CROWDED = (
     "two threads are in calls on one group, whose order may differ between the ranks; "
@@ -144,7 +144,7 @@ class _Agreement:
         text = "\n".join([*fields, *map(str, fields.values()), str(bool(failure))])
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
         summary, heard = _SUMMARY.pack(digest, *origin, *seams), []
-        for round_ in self.channel.rounds:
+        for round_ in self.channel.rounds:  # Each doubles the stretch that ends with this rank.
             heard.append(theirs := self.channel.swap(round_, summary))
             if theirs != summary or not summary.endswith(_SEAMLESS):
                 summary = _joined(theirs, summary)
@@ -167,7 +167,8 @@ class _Agreement:
 
 def _joined(earlier: bytes, later: bytes) -> bytes:
     """The summary of two stretches of ranks that adjoin."""
-    left, right = _SUMMARY.unpack(earlier), _SUMMARY.unpack(later)
-    first, last = max(left[1], right[1]), min(left[2], right[2])
-    fit = left[0] == right[0] and first <= last and Seams(*right[3:]).follows(Seams(*left[3:]))
-    return _SUMMARY.pack(left[0] if fit else _DIFFERENT, first, last, *left[3:5], *right[5:])
+    digest, first, last, *before = _SUMMARY.unpack(earlier)
+    later_digest, later_first, later_last, *after = _SUMMARY.unpack(later)
+    first, last = max(first, later_first), min(last, later_last)
+    fit = digest == later_digest and first <= last and Seams(*after).follows(Seams(*before))
+    return _SUMMARY.pack(digest if fit else _DIFFERENT, first, last, *before[:2], *after[2:])

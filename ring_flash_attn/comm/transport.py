@@ -91,8 +91,9 @@ class Transport:
     def connect(self, device: torch.device, widely: bool = False) -> None:
         """Collective the first time. NCCL's first call must include all ranks; a send may not.
 
-        NCCL takes memory for a peer when it first meets it, by when PyTorch may have it all. So
-        where the peers depend on the pack, it is `widely` shown those that take most.
+        NCCL allocates a peer's buffers at their first transfer, by when activations may have filled
+        the card. So `widely` sends a word to every rank now or, in a large group, to those of this
+        machine. That is for strategies whose peers depend on the pack.
         """
         if (device.type, False) not in self.connected:
             names = [0] * self.size

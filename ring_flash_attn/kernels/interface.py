@@ -71,7 +71,7 @@ class Backend(Protocol):
         """With `carry`, merge the block into (out, lse). Else overwrite them, counting sinks."""
 
     def backward(self, x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
-        """Overwrite `dk` and `dv`, and add to `dq`, which is wide and lacks the factor `scale`."""
+        """Overwrite `dk` and `dv`, and add to `dq`, which is unrounded and lacks `scale`."""
 
     def delta(self, x: Operands) -> Launch:
         """Find `delta`, and zero `dq` if there is one."""

@@ -84,7 +84,7 @@ class MobaPlan(Plan):
         means = sums.div_(chunks.size).to(self.accum)
         return self.sparse.select(q, means, chunks.candidates, self.slots, self.tables)
 
-    def by_document(self, q: Tensor, chosen: Tensor | None) -> Tensor:
+    def chunk_numbers(self, q: Tensor, chosen: Tensor | None) -> Tensor:
         """The choice as `return_chunks` gives it. With none, each query read its whole past."""
         spans, upload = self.chunks.candidates, self.tables.upload
         first = upload("first candidate", lambda: spans.first)[:, None, None]
@@ -136,5 +136,5 @@ def _strategy(spec: Spec) -> str:
     its busiest rank at each. Gathered keys are one block, in which every chunk is whole.
     """
     survey = Survey(spec)
-    others = spec.layout.num_tokens - survey.tokens[survey.ranks]
+    others = spec.layout.num_tokens - survey.team_keys[survey.ranks]
     return "direct" if (2 * survey.received[:, 1:].sum(1) <= others).all() else "allgather"

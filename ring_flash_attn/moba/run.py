@@ -53,7 +53,7 @@ def _forward(call: Call, ctx: Any) -> tuple[Tensor, Tensor | None]:
         chosen = plan.choose(q, memory.pop("key sums"))
         memory["readers"] = None if chosen is None else Readers.of(chosen, plan.chunks.count)
         if Settings(*call.numbers).return_chunks:
-            memory["chunks"] = plan.by_document(q, chosen).view(*call.q.shape[:-1], plan.slots)
+            memory["chunks"] = plan.chunk_numbers(q, chosen).view(*call.q.shape[:-1], plan.slots)
 
     def finish(plan: MobaPlan, ready: Ready) -> tuple[Tensor, Tensor | None]:
         first = Instruction([], partial(choose, plan), [], "ring_flash_attn choose")

@@ -132,14 +132,13 @@ class Mask:
     @eager
     def from_dense(cls, visible: torch.Tensor) -> "Mask":
         """From a bool tensor of [queries, keys]."""
-        if not isinstance(visible, torch.Tensor) or (visible.dtype, visible.dim()) != (
-            torch.bool,
-            2,
-        ):
-            given = f"a {type(visible).__name__}"
-            if isinstance(visible, torch.Tensor):
-                given = f"{visible.dtype} of shape {tuple(visible.shape)}"
-            raise ValueError(f"visible is {given}; pass a bool tensor of [queries, keys]")
+        remedy = "pass a bool tensor of [queries, keys]"
+        if not isinstance(visible, torch.Tensor):
+            raise ValueError(f"visible is a {type(visible).__name__}; {remedy}")
+        if visible.dtype != torch.bool or visible.dim() != 2:
+            raise ValueError(
+                f"visible is {visible.dtype} of shape {tuple(visible.shape)}; {remedy}"
+            )
         if visible.is_meta or visible.layout != torch.strided:
             raise ValueError("visible is sparse or on the meta device; pass one with every value")
         (queries, keys), found = visible.shape, [np.zeros((2, 0), np.int64)]

@@ -130,17 +130,15 @@ def _in_place(survey: Survey, cluster: Cluster, rival: float) -> Iterator[_Optio
     yield (direct := _best(routes, survey, cluster, rival))
 
     # A ring computes what "direct" does. It can win unless it moves far more rows.
-    moved = (np.flatnonzero(rows.any(0)).max(initial=-1) + 1) * survey.tokens.sum() / world
+    moved = (np.flatnonzero(rows.any(0)).max(initial=-1) + 1) * survey.team_keys.sum() / world
     if spec.strategy == "auto" and moved <= 2 * needed.mean():
         if direct.charge < _HOPELESS * rival or direct.excess or cluster.hosts.any():
             yield _best([_ring(spec)], survey, cluster)
 
 
 def _room(spec: Spec) -> float:
-    shape, (queries, keys) = (
-        spec.shape,
-        (int(x._cut.counts.max()) for x in (spec.layout, spec.key_layout)),
-    )
+    shape = spec.shape
+    queries, keys = (int(x._cut.counts.max()) for x in (spec.layout, spec.key_layout))
     elements = queries * shape.heads * shape.head_dim
     elements += keys * shape.kv_heads * (shape.head_dim + shape.v_head_dim)
     return max(_ROOM, _ROOM_IN_INPUTS * shape.batch * shape.dtype.itemsize * elements)

@@ -92,7 +92,7 @@ class Share(Traffic):
             return np.arange(spans.first.min(), spans.stop.max()) if len(spans.tag) else spans.tag
         if link.kind == "direct":
             return self._incoming[link.step].tokens()
-        owner = (self.rank // self.team - link.step) % len(self.tokens)
+        owner = (self.rank // self.team - link.step) % self.teams
         arrive = self.hops[owner] >= link.step
         return self.key_cut.indices(owner * self.team, self.team) if arrive else self.keys[:0]
 

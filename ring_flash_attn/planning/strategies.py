@@ -22,7 +22,7 @@ class Pass(NamedTuple):
     backward: bool = False
     key_grads: bool = True  # Without them no gradients travel, and dk and dv hold anything.
     dlse: bool = False
-    accumulate: bool = False  # Kernels add to their own results, which must then be wide.
+    accumulate: bool = False  # Kernels add to their own results, which are then in `accum_dtype`.
     cross: bool = False  # The keys are not the queries' tokens.
 
     def under(self, spec: Spec) -> "Pass":
@@ -76,13 +76,13 @@ class _Builder(Tensors):
         """For "ring" and "direct", where queries stay on their rank."""
         heads = range(self.shape.heads)
         x = self.inputs(self.caller) | self.totals(self.outputs, heads, whole=True)
-        ops, sums = self.visit(x, heads, wide=self.task.accumulate)
+        ops, sums = self.visit(x, heads, partial=self.task.accumulate)
         return [*self.delta(x), *ops, Move(_finish(self.caller, sums))]
 
-    def visit(self, x: Fields, heads: range, wide: bool) -> tuple[list[Op], Sums]:
+    def visit(self, x: Fields, heads: range, partial: bool) -> tuple[list[Op], Sums]:
         """Own keys, and then the stages of other ranks'."""
         if not self.route.stages:
-            own = self.attend(x, heads, OWN_KEYS, wide)
+            own = self.attend(x, heads, OWN_KEYS, partial)
             return [own], _terms(own.fields, self.outputs + self.dkv)
         # The backward does part of its own block last, to hide the last gradients' way home.
         own = self.attend(x, heads, Rows("early") if self.task.backward else OWN_KEYS)
@@ -160,7 +160,7 @@ class _Builder(Tensors):
                 stage, arrived = self.fetch(stage, names, caller, link, OWN, heads)
                 x = x | arrived
             x = x | self.totals(self.outputs, heads, whole=False)
-            work, sums = self.visit(x, heads, wide=self.task.accumulate or not (opens and closes))
+            work, sums = self.visit(x, heads, self.task.accumulate or not (opens and closes))
             stage = stage._replace(work=work, unpack=[*stage.unpack, *_zero_dq(x)])
             sums = _plus(pending, sums)
             pending = {} if closes else {name: sums.pop(name) for name in self.dkv}
@@ -223,17 +223,18 @@ class _Builder(Tensors):
 
     def totals(self, names: Sequence[str], heads: range, whole: bool) -> Fields:
         """Kernels write to the `whole` results if they can, and else to buffers of their own."""
-        wide = {"dq": self.accum}
+        summed_in = {"dq": self.accum}
         if self.route.stages or self.task.accumulate:  # Or each merge would add a rounding.
-            wide |= {"out": self.accum, "lse": torch.float64}
+            summed_in |= {"out": self.accum, "lse": torch.float64}
         found = {name: self.results[name] for name in names}
         for name, result in found.items():
-            if (dtype := wide.get(name, result.dtype)) != result.dtype or not whole:
+            if (dtype := summed_in.get(name, result.dtype)) != result.dtype or not whole:
                 found |= self.dense([name], OWN, heads, dtype)
         return found
 
-    def attend(self, x: Fields, heads: range, keys: Rows, wide: bool = True) -> Attend:
-        if self.task.backward and wide:
+    def attend(self, x: Fields, heads: range, keys: Rows, partial: bool = True) -> Attend:
+        """If its dk and dv are `partial`, more will be added to them, so they are not rounded."""
+        if self.task.backward and partial:
             x = x | self.dense(DKV, keys, heads, self.accum)
         elif self.task.backward:
             x = x | self.totals(DKV, heads, whole=self.route.team == 1)

@@ -41,8 +41,8 @@ class Traffic:
     def __init__(self, spec: Spec, team: int, ranks: Array) -> None:
         self.spec, self.team, self.ranks = spec, team, ranks
         self.cut, self.key_cut = spec.layout._cut, spec.key_layout._cut
-        self.world = spec.layout.world_size
-        self.tokens = self.key_cut.counts.reshape(-1, team).sum(1)  # The keys of each team.
+        self.world, self.teams = spec.layout.world_size, spec.layout.world_size // team
+        self.team_keys = self.key_cut.counts.reshape(-1, team).sum(1)
         self._counts: dict[tuple[Rows, int], Array] = {}
 
     @cached_property
@@ -68,10 +68,10 @@ class Traffic:
         # Keys stop at their last reader. Their sums go on to the ring's last step, and then home.
         keys = link.kind == "ring"
         shift = 1 if keys or link.step < stages else -stages
-        arriving = (rank // self.team - link.step - (0 if keys else shift)) % len(self.tokens)
-        owners = (arriving + shift) % len(self.tokens), arriving
+        arriving = (rank // self.team - link.step - (0 if keys else shift)) % self.teams
+        owners = (arriving + shift) % self.teams, arriving
         sent, received = (
-            self.tokens[x] * (self.hops[x] >= (link.step if keys else 1)) for x in owners
+            self.team_keys[x] * (self.hops[x] >= (link.step if keys else 1)) for x in owners
         )
         shift *= self.team
         return Flows((rank + shift) % world, sent), Flows((rank - shift) % world, received)
@@ -139,14 +139,14 @@ class Survey(Traffic):
         return self.area[:, keys.link.step + 1 :: stages].sum(1) if stages else self.area.sum(1)
 
     def _look(self, looked: Array, exact: bool) -> tuple[Array, Array, Array]:
-        layers, teams = self.spec.layers, len(self.tokens)
+        layers, teams = self.spec.layers, self.teams
         held = self.cut.held(looked * self.team, self.team)
         rows = _tiles(held, self.cut.counts.reshape(teams, -1).sum(1)[looked])
         tiles = Ranges.chain([layer.hull(rows) for layer in layers])
         if teams == 1:
-            return self.tokens[None], np.array([[TILE * tiles.length.sum()]]), self.tokens
+            return self.team_keys[None], np.array([[TILE * tiles.length.sum()]]), self.team_keys
         seen = seen_by(layers, held)
-        first, stop = np.full(len(looked), self.tokens.sum()), np.zeros(len(looked), np.int64)
+        first, stop = np.full(len(looked), self.team_keys.sum()), np.zeros(len(looked), np.int64)
         np.minimum.at(first, seen.tag, seen.first)
         np.maximum.at(stop, seen.tag, seen.stop)
 

@@ -37,8 +37,8 @@ class Ready(NamedTuple):
     memory: Memory
     peak: list[int]
 
-    def rehearse(self) -> None:
-        """Has the allocator find the pass's memory now, when all ranks can still hear of a lack."""
+    def reserve(self) -> None:
+        """Allocates and frees the pass's peak, so that a lack shows before the ranks agree."""
         _ = [self.memory["q"].new_empty(size, dtype=torch.uint8) for size in self.peak]
 
 
@@ -61,7 +61,7 @@ class Plan:
             self.tables = _tables.setdefault(key, own)
         tokens = max(self.spec.layout.num_tokens, self.spec.key_layout.num_tokens)
         self.size = tokens * len(self.spec.layers)  # What its tables grow with.
-        self.weight = self.size * (self.tables is own)
+        self.weight = self.size if self.tables is own else 0  # Shared tables count once.
         # Where a window runs over documents, every token sees itself.
         self._may_hide_rows = not (self.spec.by_document or self.request.shard.queries)
         self._programs: dict[object, _Bound] = {}
@@ -113,14 +113,13 @@ class Plan:
         share, scoring, spec = self.share, self.request.scoring, self.spec
         steps = schedule(share.route, spec.shape, task.under(spec))
         examples = {name: _readable(name, x) for name, x in given.items()}
-
         unreadable = [name for name in given if examples[name] is not given[name]]
 
         def bind(backend: str) -> _Bound:
             binder = Binder(share, self.kernels(backend), scoring, self.transport, examples)
             program = binder.bind(steps)
-            indices = {str(name): x for name, x in binder.indices.items()}
-            return _Bound(program, indices, unreadable, peak(program) if share.world > 1 else [])
+            sizes = peak(program) if share.world > 1 else []
+            return _Bound(program, binder.indices, unreadable, sizes)
 
         return backends.bind_first(self.request.backends, self.tables.device, bind)
 

@@ -31,7 +31,8 @@ class Instruction(NamedTuple):
     transfers: Sequence[Transfer] = ()  # Those that it starts, with Refs for their tensors.
 
 
-_by_sizes: Cache[Instruction] = Cache(1024)  # A new pack has many of the last one's sizes.
+# Allocations and moves depend only on numbers of rows, and a new pack repeats many of those.
+_by_sizes: Cache[Instruction] = Cache(1024)
 
 
 def execute(program: list[Instruction], memory: Memory, transport: Transport) -> None:
@@ -53,11 +54,11 @@ def execute(program: list[Instruction], memory: Memory, transport: Transport) ->
             place += 1
     except Exception:
         with contextlib.suppress(Exception):
-            _see_it_out(program[place:], memory, transport)
+            _finish_transfers(program[place:], memory, transport)
         raise
 
 
-def _see_it_out(rest: list[Instruction], memory: Memory, transport: Transport) -> None:
+def _finish_transfers(rest: list[Instruction], memory: Memory, transport: Transport) -> None:
     """After a failure, makes the transfers that the other ranks count on, and sends them NaN.
 
     An unmatched transfer would hang the group, or take the next call's data.
@@ -99,15 +100,15 @@ class Binder:
         self.share, self.kernels, self.scoring = share, kernels, scoring
         self.transport, self.given, self.shape = transport, given, share.spec.shape
         self.count: Callable[[Rows], int] = functools.cache(share.rows)
-        self.indices: dict[Index, Tensor] = {}  # A call's memory needs these too, by `str`.
+        self.indices: Memory = {}  # The moves' tables, which a call's memory must hold too.
         self.name = f"ring_flash_attn {'backward' if 'dout' in given else 'forward'}"
 
     def bind(self, schedule: ops.Schedule) -> list[Instruction]:
         tables, steps, kernels = self.kernels.tables, schedule.steps, itertools.count()
         uploaded = tables.upload_each(schedule.indices, self.share.index)
-        self.indices = dict(zip(schedule.indices, uploaded, strict=True))
+        self.indices = dict(zip(map(str, schedule.indices), uploaded, strict=True))
         sizes: dict[Rows | Index, object] = {x: self.count(x) for x in schedule.rows}
-        sizes |= {index: x.shape for index, x in self.indices.items()}
+        sizes |= {index: x.shape for index, x in zip(schedule.indices, uploaded, strict=True)}
         setting = schedule, self.kernels.backend, tables.device, self.transport.name
         tensors = self.scoring.scale, *(x.stride() for x in self.given.values())
 
@@ -195,7 +196,7 @@ class Binder:
         def term(source: Field, index: Any) -> Term:
             if index is None:
                 return Term(self.ref(source))
-            name, table = str(index), self.indices[index]
+            table = self.indices[name := str(index)]
             return Term(self.ref(source), Ref(name, torch.int32, (*table.shape,), table.stride()))
 
         scale = self.scoring.scale if x.scaled else 1.0

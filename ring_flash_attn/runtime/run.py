@@ -142,16 +142,21 @@ def together(
     def describe() -> tuple[tuple[SomePlan, Ready | None], Fields]:
         plan, seed = find(call, transport), call.seed if call.dropout_p else None
         if ready := prepare(plan) if plan.connected else None:
-            ready.rehearse()
-        fields: Fields = {"the call": what, **plan.fields, "seed": seed}
-        fields[SEAMS] = plan.request.shard.seams
-        return (plan, ready), fields | {"requires_grad of (q, k, v, sinks)": tuple(call.needs_grad)}
+            ready.reserve()
+        return (plan, ready), {
+            "the call": what,
+            **plan.fields,
+            "seed": seed,
+            "requires_grad of (q, k, v, sinks)": tuple(call.needs_grad),
+            SEAMS: plan.request.shard.seams,
+        }
 
     def go(found: tuple[SomePlan, Ready | None]) -> Any:
         plan, ready = found
         return finish(plan, ready) if ready else plan.connect()
 
-    # A group's first call only connects at first, since planning needs the ranks' machines.
+    # Planning needs the ranks' machines. So a group's first call agrees twice: once to connect,
+    # which returns None, and once to run.
     attempt = functools.partial(agreed, transport, True, describe, go, forward)
     return attempt() or attempt()
 
