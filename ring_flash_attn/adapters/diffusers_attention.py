@@ -37,13 +37,14 @@ class Ranks(NamedTuple):
     def __deepcopy__(self, _: Any) -> "Ranks":
         return self  # A process group cannot be copied, so a copy of the model shares it.
 
-    def everyones(self, x: Tensor) -> Tensor:
-        """[ranks, ...]"""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked."""
         world = transport_of(self.group).size
         return gather(x[None], Layout.contiguous(world, world), self.group)
 
-    def joined(self, x: Tensor, dim: int) -> Tensor:
-        counts = self.everyones(upload(np.array([x.shape[dim]]), x.device))
+    def gather(self, x: Tensor, dim: int) -> Tensor:
+        """Every rank's tokens, joined along `dim`. Their numbers may differ."""
+        counts = self.all_gather(upload(np.array([x.shape[dim]]), x.device))
         return gather(x, _layout_of(counts.cpu().numpy()), self.group, dim)
 
 
@@ -72,7 +73,7 @@ def _attend(
         seen = _seen_keys(attn_mask, batch, keys)
         counts = torch.stack([counts[0].expand(batch), seen.sum(1)])
         query, key, value = query.flatten(0, 1), key[seen], value[seen]
-    layout, kv_layout = map(_layout_of, ranks.everyones(counts).cpu().numpy().swapaxes(0, 1))
+    layout, kv_layout = map(_layout_of, ranks.all_gather(counts).cpu().numpy().swapaxes(0, 1))
     out = attention(
         query, key, value, layout, kv_layout=kv_layout, group=ranks.group, scale=scale,
         dropout_p=dropout_p, **ranks.options,

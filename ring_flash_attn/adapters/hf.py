@@ -1,15 +1,16 @@
 """Runs a transformers model across ranks. See docs/huggingface.md.
 
-Every level of the model, from its head down to its decoder, gets a new `forward`. The first level
-that a call enters works out where the tokens lie. The decoder hands that to its layers among their
-keyword arguments, so nothing outlives a call, and checkpointing replays it with the rest.
+A transformers model is several nested models, here called levels: LlamaForCausalLM holds
+LlamaModel, the decoder. Each gets a new `forward`. The first level that a call enters works out
+where the tokens lie. The decoder passes that to its layers as a keyword argument, so nothing
+outlives a call, and checkpointing replays it with the other arguments.
 """
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -23,8 +24,8 @@ from ..training.patching import replaced, unwrap_forward, wrap_forward
 from ..training.split import Split
 from . import hf_attention, hf_heads, hf_limits, hf_masks, hf_recurrent
 from .checks import attention_options
-from .hf_attention import NAME, Attention, across
-from .hf_decoder import Request, run_decoder
+from .hf_attention import NAME, LayerContext, make_context
+from .hf_decoder import DecoderCall, run_decoder
 from .hf_inputs import whole_batch
 
 __all__ = ["call_with", "parallelize", "unparallelize"]
@@ -52,6 +53,8 @@ def parallelize(
     before; but with `labels`, a language model's `logits` is None. It also takes
     `shard_batch(...).inputs`, and then returns this rank's part.
 
+    Seed the ranks alike for whole batches. Each still draws its own dropout for its own tokens.
+
     `layout` cuts whole batches, as in `shard_batch`. The other options go to `attention`.
 
     Raises:
@@ -70,7 +73,7 @@ def parallelize(
     settings = _Settings(models[0], group, layout, options)
 
     AttentionInterface.register(NAME, hf_attention.attend)
-    AttentionMaskInterface.register(NAME, hf_masks.describe)
+    AttentionMaskInterface.register(NAME, hf_masks.make_rule)
     unparallelize(model)
     _own_configs(models[0])
     levels = hf_limits.levels(models[0])
@@ -78,7 +81,7 @@ def parallelize(
     towers = [x for x in models if x not in levels and x not in levels[-1].modules()]
     for part in models:
         vars(part)[_OWN_ATTENTION] = part.config._attn_implementation
-    # Not hooks, which PEFT goes round. Every level has one, since fused losses call the body.
+    # Hooks would not do, as PEFT calls `forward` directly. Fused losses call the inner levels.
     for part in levels:
         vars(part).update({_SETTINGS: settings, _LEVELS: levels})
         wrap_forward(part, _forward)
@@ -119,7 +122,7 @@ def call_with(model: Any, attend: Callable[..., Tensor], **inputs: Any) -> Any:
         raise ValueError("attention_mask is given, but only attend decides what a token sees")
     hf_limits.check_cache(inputs)
     hf_limits.check_labels(inputs)
-    return settings.serve(Request(Attention(attend, inputs["position_ids"])), model, inputs)
+    return settings.run(DecoderCall(LayerContext(attend, inputs["position_ids"])), model, inputs)
 
 
 def keeping_logits(model: Any) -> Any:
@@ -138,23 +141,24 @@ class _Settings:
         self.layout, self.options = layout, options
         self.window = vars(hf_limits.levels(model)[-1].config).get("sliding_window")
         self.separate_experts = hf_limits.has_separate_experts(model)
-        self.running = threading.local()  # Not an argument, as some heads pass none on.
+        # Holds the `DecoderCall`. It cannot be an argument, as some heads pass none on.
+        self.running = threading.local()
 
     def __deepcopy__(self, _: Any) -> "_Settings":
         return self  # A process group cannot be copied, and a copy of the model shares it.
 
-    def serve(self, request: Request, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        """`forward(**inputs)`, during which the decoder follows `request`."""
-        if not request.whole:
-            mask = torch.ones_like(request.positions, dtype=torch.bool)
+    def run(self, call: DecoderCall, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        """`forward(**inputs)`, during which the decoder follows `call`."""
+        if not call.whole:
+            mask = torch.ones_like(call.context.positions, dtype=torch.bool)
             inputs = {"attention_mask": mask} | {k: x for k, x in inputs.items() if x is not None}
-        self.running.request = request
+        self.running.call = call
         try:
             return forward(**{**inputs, "use_cache": False})
         finally:
-            self.running.request = None
-            if request.whole:
-                request.rng.rejoin()
+            self.running.call = None
+            if call.whole:
+                call.rng.rejoin()
 
 
 def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> Any:
@@ -167,10 +171,10 @@ def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> A
 
     def forward(**inputs: Any) -> Any:
         if model is levels[-1] and NAME not in inputs:
-            return run_decoder(model, inner, settings.running.request, inputs)
+            return run_decoder(model, inner, settings.running.call, inputs)
         return inner(**inputs)
 
-    if getattr(settings.running, "request", None) is not None:  # An outer level has been here.
+    if getattr(settings.running, "call", None) is not None:  # An outer level has been here.
         return forward(**inputs)
     if not torch.compiler.is_compiling():
         hf_heads.mark_head(levels[0])  # A larger vocabulary may have replaced it.
@@ -179,21 +183,20 @@ def _forward(model: Any, inner: Callable[..., Any], inputs: dict[str, Any]) -> A
     if isinstance(split := inputs.get("attention_mask"), Split):
         _check_group(settings, split)
         hf_limits.check_shard(model, inputs)
-        attention = across(split, inputs["position_ids"], settings.window, settings.options)
-        request = Request(attention)
+        context = make_context(split, inputs["position_ids"], settings.window, settings.options)
         inputs["attention_mask"] = hf_heads.router_mask(model, split, inputs)
-        return settings.serve(request, forward, inputs)
+        return settings.run(DecoderCall(context), forward, inputs)
 
     inputs.setdefault("skip_logits", getattr(settings.running, "skip_logits", None))
     batch = whole_batch(model, inputs, settings)
     positions = batch.inputs["position_ids"]
-    request = Request(across(batch._split, positions, settings.window, settings.options), True)
-    serve = functools.partial(settings.serve, request, forward)
-    return hf_heads.run(model, serve, batch, request, inputs)
+    context = make_context(batch._split, positions, settings.window, settings.options)
+    call = DecoderCall(context, whole=True)
+    return hf_heads.run(model, partial(settings.run, call, forward), batch, call, inputs)
 
 
 def _recurrent(layer: nn.Module, _: Any, inputs: dict[str, Any]) -> Any:
-    split = hf_attention.handed(type(layer).__name__, inputs).split
+    split = hf_attention.find_context(type(layer).__name__, inputs).split
     inputs.pop(NAME, None)
     return hf_recurrent.forward(layer, split, inputs)
 

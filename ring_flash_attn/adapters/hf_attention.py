@@ -14,14 +14,17 @@ from ..training.split import Split
 from .hf_limits import check_layer_arguments
 from .hf_masks import Band, Rule, mask_for
 
-# Of the entries, and of the keyword argument that holds a call's `Attention`. With "flash" in it,
-# transformers would look for flash-attn.
+# The name of our entries in the registries, and of the keyword argument that holds a call's
+# `LayerContext`. With "flash" in it, transformers would look for flash-attn.
 NAME = "context_parallel"
 running = threading.local()  # For the few families whose layers drop their keyword arguments.
 
 
-class Attention:
-    """Opaque, so that wrappers which walk a layer's arguments leave it alone."""
+class LayerContext:
+    """What a call's layers need: the function that attends, and where this rank's tokens lie.
+
+    It is no tuple or dataclass, so that wrappers which walk a layer's arguments leave it alone.
+    """
 
     def __init__(
         self, attend: Callable[..., Tensor], positions: Tensor, split: Split | None = None
@@ -29,7 +32,7 @@ class Attention:
         self.attend, self.positions, self.split = attend, positions, split
         self._masks: dict[Any, Mask] = {}
 
-    def visible(self, rule: Rule, layer: str) -> dict[str, Any]:
+    def mask_arguments(self, rule: Rule, layer: str) -> dict[str, Any]:
         """The arguments of `attention` that say what a token sees."""
         band, split = rule.band, self.split
         if band and (split is None or split.mask is None):
@@ -53,17 +56,20 @@ class Attention:
         return {"mask": self._masks[key]}
 
 
-def across(split: Split, positions: Tensor, size: int | None, options: dict[str, Any]) -> Attention:
-    """Attention over a batch's ranks. `size` is that of the model's sliding window."""
+def make_context(
+    split: Split, positions: Tensor, sliding_window: int | None, options: dict[str, Any]
+) -> LayerContext:
+    """For attention over the ranks of a split batch."""
     attend = partial(attention, layout=split.layout, group=split.transport, **options)
-    found = Attention(attend, positions, split)
-    if size and split.pack.seen is not None:  # Made here, outside compiled layers.
-        found.visible(Rule(Band(True, (size - 1, -1))), "")
-    return found
+    context = LayerContext(attend, positions, split)
+    if sliding_window and split.pack.seen is not None:
+        # Caches the window's mask now. Making it in a compiled layer would break the graph.
+        context.mask_arguments(Rule(Band(True, (sliding_window - 1, -1))), "")
+    return context
 
 
-def handed(layer: str, kwargs: dict[str, Any]) -> Attention:
-    if (found := kwargs.get(NAME) or getattr(running, "attention", None)) is None:
+def find_context(layer: str, kwargs: dict[str, Any]) -> LayerContext:
+    if (found := kwargs.get(NAME) or getattr(running, "context", None)) is None:
         raise ValueError(
             f"{layer} was not handed the batch's layout, so it cannot be sharded; "
             "use a model that passes its keyword arguments on to attention"
@@ -85,7 +91,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     layer = type(module).__name__
     check_layer_arguments(layer, kwargs)
-    ours = handed(layer, kwargs)
+    context = find_context(layer, kwargs)
     if not isinstance(rule := attention_mask, Rule):
         raise ValueError(
             f"{layer} has a mask of its own, which cannot be sharded; use another model"
@@ -93,12 +99,12 @@ def attend(
     if kwargs.get("is_causal") is False and rule.band and rule.band.causal:
         raise ValueError(f"{layer} is bidirectional, but its mask is causal; leave out is_causal")
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        query = _rescaled(module, query, ours.positions)
-    out = ours.attend(
+        query = _rescaled(module, query, context.positions)
+    out = context.attend(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        **ours.visible(rule, layer),
+        **context.mask_arguments(rule, layer),
         scale=scaling,
         softcap=softcap or 0.0,
         sinks=s_aux,
@@ -108,7 +114,7 @@ def attend(
 
 
 def _rescaled(layer: Any, query: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled its queries by their places in the shard."""
+    """Llama 4 scales a query by its index, here the shard's. Redoes that with its position."""
     places = torch.arange(query.shape[2], device=query.device)
     due, done = (
         1 + layer.attn_scale * ((x + 1) // layer.floor_scale).log1p() for x in (positions, places)

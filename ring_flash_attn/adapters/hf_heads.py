@@ -1,7 +1,7 @@
 """What a model does after its decoder, on a whole batch.
 
-The model's own forward always runs. Given all the last hidden states it is right for any head.
-For the heads that are known, less travels, and each rank computes only its own part.
+The model's own forward always runs. By default it gets all the last hidden states, which is right
+for any head. A head that we know runs on this rank's tokens instead, and only its results travel.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from ..training.batch import ShardedBatch
 from ..training.head import LOGITS, Head
 from ..training.patching import StandIn, names_in_forward, replaced
 from ..training.split import Split, upload
-from .hf_decoder import Request
+from .hf_decoder import DecoderCall
 
 Forward = Callable[[dict[str, Any]], Any]
 
@@ -29,7 +29,7 @@ _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 
 
 def run(
-    model: Any, forward: Forward, batch: ShardedBatch, request: Request, inputs: dict[str, Any]
+    model: Any, forward: Forward, batch: ShardedBatch, call: DecoderCall, inputs: dict[str, Any]
 ) -> Any:
     sharded, as_dict = loss_is_sharded(model, inputs), inputs.get("return_dict")
     as_dict = model.config.return_dict if as_dict is None else as_dict
@@ -41,7 +41,7 @@ def run(
     if sharded and inputs.get("fused_lm_head"):
         output = _trl_head(forward, batch, inputs)
     elif sharded:
-        output = _language_model(model, forward, batch, request, inputs)
+        output = _language_model(model, forward, batch, call, inputs)
         fields = {**output, "logits": None}  # In a tuple, the others must keep their places.
         return type(output)(**fields) if as_dict else tuple(fields.values())
     elif name := _classifier(model):
@@ -49,7 +49,7 @@ def run(
         with replaced(model, **{name: StandIn(head, forward=lambda x: batch.gather(head(x)))}):
             output = forward(inputs)
     else:
-        request.join = _kept(model, batch, inputs)
+        call.gathered = _tokens_for_the_head(model, batch, inputs)
         output = forward(inputs)
     return output if as_dict else output.to_tuple()
 
@@ -71,7 +71,7 @@ def loss_is_sharded(model: Any, inputs: dict[str, Any]) -> bool:
 
 
 def places_read(model: Any, ids: Array, inputs: dict[str, Any]) -> Array:
-    """Where a head that is no language model's loss may look. Padding there is computed too."""
+    """The places whose results the head may read. Padding there must be computed too."""
     pad = getattr(model.config.get_text_config(), "pad_token_id", None)
     pools = any(x.__name__ == "GenericForSequenceClassification" for x in type(model).__mro__)
     if not (pools and _classifier(model)) or pad is None or inputs.get("input_ids") is None:
@@ -99,14 +99,17 @@ def unmark_head(model: Any) -> None:
 
 
 def _language_model(
-    model: Any, forward: Forward, batch: ShardedBatch, request: Request, inputs: dict[str, Any]
+    model: Any, forward: Forward, batch: ShardedBatch, call: DecoderCall, inputs: dict[str, Any]
 ) -> Any:
-    """The model gets logits without values, and our loss. It adds the router's loss itself."""
+    """Runs the model with a head that computes nothing, and our chunked loss in place of its own.
+
+    So the model still adds the router's loss itself.
+    """
     mark_head(model)
     head = model.get_output_embeddings()
 
     def loss(*_: Any, num_items_in_batch: Any = None, **__: Any) -> Tensor:
-        hidden: Any = request.hidden
+        hidden: Any = call.hidden
         return batch.loss(hidden, num_items_in_batch, head=head)
 
     nothing = StandIn(head, forward=lambda x: x.new_empty((*x.shape[:-1], 1), device="meta"))
@@ -132,8 +135,8 @@ def _trl_head(forward: Forward, batch: ShardedBatch, inputs: dict[str, Any]) -> 
 
 
 @eager
-def _kept(model: Any, batch: ShardedBatch, inputs: dict[str, Any]) -> Any:
-    """The tokens whose last hidden states the head needs. It then has no more to pick."""
+def _tokens_for_the_head(model: Any, batch: ShardedBatch, inputs: dict[str, Any]) -> Any:
+    """Applies `logits_to_keep` before the gather, and turns it off for the model."""
     sources, keep = batch._split.pack.sources, inputs.get("logits_to_keep")
     if keep is None or _language_head(model) is None or getattr(keep, "ndim", 1) != 1:
         return sources

@@ -21,7 +21,7 @@ _PACKED = ("input_ids", "position_ids")  # `cut_batch` compares these.
 
 @eager
 def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBatch:
-    """Takes from `inputs` what only tells the documents apart.
+    """Cuts the batch in `inputs`, and removes from them the collator's marks of documents.
 
     The batch has targets if the loss is to come from the shards. It keeps the padding whose
     results the model may read, as question answering does.
@@ -34,9 +34,8 @@ def whole_batch(model: Any, inputs: dict[str, Any], settings: Any) -> ShardedBat
         ids, device = _ids(inputs)
         hf_limits.check_ids(model, ids)
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-        if (
-            isinstance(positions, Tensor) and positions.dim() == 3
-        ):  # The text's come before 3-D ones.
+        if isinstance(positions, Tensor) and positions.dim() == 3:
+            # Multimodal RoPE has three rows. A fourth, in front, holds the plain positions.
             positions = positions[0] if len(positions) == 4 else None
         edges = packing.collated_edges(collated, None, positions)
         if positions is None and (edges is None or mask is not None):

@@ -76,13 +76,22 @@ def check_shard(model: Any, inputs: dict[str, Any]) -> None:
     if inputs.get("position_ids") is None:
         raise ValueError("position_ids is None; pass all of batch.inputs")
     if isinstance(keep := inputs.get("logits_to_keep"), Tensor) or keep:
-        raise needs_whole_batch("logits_to_keep")
+        raise _needs_whole_batch("logits_to_keep")
     for kind in type(model).__mro__:
         if kind.__name__.endswith(_POOLING_HEADS):
-            raise needs_whole_batch(kind.__name__)
+            raise _needs_whole_batch(kind.__name__)
 
 
-def needs_whole_batch(what: str) -> ValueError:
+def check_decoder_on_a_shard(decoder: Any) -> None:
+    if counts_own_positions(decoder):
+        raise _needs_whole_batch("a model whose positions do not count from 0")
+    if has_pooler(decoder):
+        raise _needs_whole_batch("the model's pooler")
+    if any(follows_length(x) for x in decoder.children()):
+        raise _needs_whole_batch("dynamic or longrope RoPE, which follows the length,")
+
+
+def _needs_whole_batch(what: str) -> ValueError:
     return ValueError(f"{what} would take this rank's shard for the sequence; {_WHOLE_BATCH}")
 
 
@@ -114,7 +123,10 @@ def levels(model: Any) -> list[Any]:
 
 
 def check_ids(model: Any, ids: Tensor) -> None:
-    """Or only the rank with a bad id would fail. Multimodal models have ids of their own."""
+    """On all ranks, or only the one that holds a bad id would fail.
+
+    Multimodal models are left out, as their images' ids may lie outside the vocabulary.
+    """
     words = getattr(_embeddings(model), "num_embeddings", None)
     if words and model.config.get_text_config() is model.config:
         if len(bad := ids[(ids < 0) | (ids >= words)]):
@@ -150,6 +162,10 @@ def follows_length(module: nn.Module) -> bool:
     kinds = getattr(module, "rope_type", None)
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
     return any(isinstance(x, str) and ("dynamic" in x or x == "longrope") for x in kinds)
+
+
+def has_pooler(decoder: Any) -> bool:
+    return getattr(decoder, "pooler", None) is not None
 
 
 def has_separate_experts(model: Any) -> bool:
@@ -209,7 +225,7 @@ def _obstacles(model: Any) -> Iterator[str]:
         yield "a decoder that takes no further keyword arguments"
     if getattr(model, "_is_stateful", False) and not recurrent:
         yield "recurrent layers (delta nets, Mamba and convolutions work, with transformers 5.27)"
-    if getattr(decoder, "pooler", None) is not None and not hasattr(decoder, "encoder"):
+    if has_pooler(decoder) and not hasattr(decoder, "encoder"):
         yield "a pooler inside its stack of layers"
     for kind in getattr(config, "layer_types", None) or ():
         if kind not in _LAYER_TYPES and not (recurrent and kind in _RECURRENT_TYPES):

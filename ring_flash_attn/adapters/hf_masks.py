@@ -1,6 +1,7 @@
 """transformers' masks, which are functions of two indices, as ours.
 
-The functions are nested closures. Their names and cells say what they mean, for any length.
+transformers builds them from nested closures. We read the closures' names and variables, and never
+call them, which would take time and memory for each pair of tokens.
 """
 
 import functools
@@ -44,10 +45,13 @@ class Rule:
         )
 
 
-def describe(
+def make_rule(
     *, mask_function: Any, config: Any, local_size: int | None = None, **more: Any
 ) -> Rule:
-    """Our entry among transformers' masks. Only a layer that uses one can refuse it."""
+    """Our entry in transformers' registry of masks.
+
+    It refuses nothing, as models also make masks that no layer uses. `mask_for` does that.
+    """
     if mask_function is _CAUSAL or mask_function is _FULL:
         return Rule(Band(mask_function is _CAUSAL))
     plain = local_size and not more.get("use_vmap") and mask_function.__name__ == "and_mask"

@@ -62,5 +62,5 @@ class _ReturnTotal(_AddToTotal):
     """Its backward runs after those of all the uses. Autograd rounds what it returns."""
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> Any:
+    def backward(ctx: Any, _: Any) -> Any:
         return ctx.total.pop() if ctx.total else None, None

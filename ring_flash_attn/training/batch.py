@@ -95,9 +95,7 @@ def cut_batch(
         batch = ShardedBatch(
             inputs={"input_ids": ids, "position_ids": positions, "attention_mask": split},
             labels=targets,
-            layout=split.layout,
             num_targets=int(np.count_nonzero(pack.tokens[2].take(rows) != IGNORED)),
-            mask=mask,
             _copies=None if copies is None else upload(copies[split.mine], targets.device),
             _largest_label=int(pack.tokens[2].max()),
             _split=split,
@@ -121,19 +119,25 @@ class ShardedBatch:
         inputs: Keyword arguments for a model that `adapters.hf.parallelize` has prepared. For any
             other model, take `input_ids` and `position_ids` from it, each `[1, local tokens]`.
         labels: `[1, local tokens]`: what each token must predict, or -100.
-        layout: For `attention` and `gather`.
         num_targets: The number of targets in the whole batch, over all ranks of the group.
-        mask: If prefixes are shared, it is for `attention`, in place of `causal=True`. Else None.
     """
 
     inputs: dict[str, Any]
     labels: Tensor
-    layout: Layout
     num_targets: int
-    mask: Mask | None
     _copies: Tensor | None  # How many rows each of this rank's tokens stands for.
     _largest_label: int
     _split: Split
+
+    @property
+    def layout(self) -> Layout:
+        """For `attention` and `gather`."""
+        return self._split.layout
+
+    @property
+    def mask(self) -> Mask | None:
+        """If prefixes are shared, it is for `attention`, in place of `causal=True`. Else None."""
+        return self._split.mask
 
     def loss(
         self, logits: Tensor, num_targets: float | Tensor | None = None, *, head: Head | None = None
@@ -201,10 +205,10 @@ class ShardedBatch:
         # A compiled graph cannot hold the exchange between the hosts.
         check = self._split.check and not torch.compiler.is_compiling()
         found = agreed(self._split.transport, check, prepare)
-        return found if head is None else self._through(head, x.flatten(0, -2))
+        return found if head is None else self._through_head(head, x.flatten(0, -2))
 
     @eager
-    def _through(self, head: Head, hidden: Tensor) -> Tensor:
+    def _through_head(self, head: Head, hidden: Tensor) -> Tensor:
         """Only tokens that have a target go through the head."""
         targets = self._split.pack.tokens[2, self._split.mine]
         at = upload(np.flatnonzero(targets != IGNORED), hidden.device)

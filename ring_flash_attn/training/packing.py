@@ -16,13 +16,13 @@ COLLATED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "s
 
 
 class Pack(NamedTuple):
-    """A whole batch as one row without padding, on the CPU."""
+    """A whole batch as one row, on the CPU. A place is an index in the flattened batch."""
 
     tokens: Array  # [3, tokens]: ids, positions and targets.
     boundaries: Array
-    places: Array  # Each token's index in the flattened batch. Fillers have none, and come last.
+    places: Array  # Each token's place. The tokens that `filled` adds have none, and come last.
     sources: Array  # [batch, tokens]: the token of the pack that stands for each place, or -1.
-    seen: Array | None = None  # If some tokens are padding, which sees but is not seen: the others.
+    seen: Array | None = None  # If padding was kept: False for it, as no token may attend to it.
     parents: Array | None = None  # If `boundaries` are those of a tree's segments.
 
 
@@ -30,14 +30,15 @@ def pack_rows(
     input_ids: Any, labels: Any, position_ids: Any, cu_seqlens: Any, mask: Any,
     needed: Array | None = None,
 ) -> Pack:  # fmt: skip
-    """In NumPy, which is quicker at this size. The GPU is often idle meanwhile.
+    """Joins the rows. It uses NumPy, which is quicker at this size, as the GPU often waits for it.
 
-    Padding is dropped, unless it lies between a row's first and last real or `needed` place.
+    Padding is dropped. With `needed`, it is kept between a row's first and last places that are
+    real or needed, because a sliding window counts the padding in between.
     """
     ids = read_rows("input_ids", input_ids)
     labels = ids if labels is None else read_rows("labels", labels, ids.shape)
     kept = real = np.ones(ids.shape, bool) if mask is None else read_mask(mask, ids.shape)
-    if needed is not None and mask is not None:  # A window counts the padding in between.
+    if needed is not None and mask is not None:
         ends, since = real | needed, np.logical_or.accumulate
         kept = since(ends, 1) & since(ends[:, ::-1], 1)[:, ::-1]
     count = len(place := np.flatnonzero(kept))

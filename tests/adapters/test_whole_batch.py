@@ -15,7 +15,7 @@ from ring_flash_attn.adapters.hf import parallelize, unparallelize
 from ring_flash_attn.training import shard_batch
 from tests.support.hf_models import build, eager_loss, largest_error, transformers
 from tests.support.pool import Pool
-from tests.training.test_batch import averaged, collate, documents_of, gradients
+from tests.training.test_batch import averaged, collate, documents_of, gradients, pool_for
 from tests.training.test_fsdp import allow_side_effects
 
 DOCUMENTS = documents_of(13, 4, 8)
@@ -62,6 +62,7 @@ CASES = {
     "dynamic RoPE": (DYNAMIC | {"family": "llama"}, labelled(RIGHT)),
     "longrope": ({"family": "llama", "rope_scaling": LONGROPE}, labelled(PACKED)),
 }
+ON_THE_GPU = ("packed", "logits, with holes", "embeddings", "last logits", "reward", "soft cap")
 
 
 def _all_gradients(model):
@@ -75,7 +76,7 @@ def _results(model, inputs):
     found = {name: x for name, x in output.items() if name != "router_logits"}
     found = {name: torch.stack(x) if isinstance(x, tuple) else x for name, x in found.items()}
     found.get("loss", sum(x.flatten().cumsum(0).sin().mean() for x in found.values())).backward()
-    return {name: x.detach() for name, x in found.items()}, _all_gradients(model)
+    return {name: x.detach().cpu() for name, x in found.items()}, _all_gradients(model.cpu())
 
 
 def _model(settings):
@@ -85,21 +86,26 @@ def _model(settings):
     return model
 
 
-def _split(group, case):
+def _split(group, case, device):
     settings, inputs = CASES[case]
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
     before = copy.deepcopy(inputs)
-    results = _results(parallelize(_model(settings), group), inputs)
+    results = _results(parallelize(_model(settings).to(device), group), inputs)
     torch.testing.assert_close(inputs, before)
     return results
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_rank_returns_what_the_plain_model_returns(gloo, case):
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [(case, "cpu") for case in CASES]
+    + [pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in ON_THE_GPU],
+)
+def test_every_rank_returns_what_the_plain_model_returns(request, case, device):
     settings, inputs = CASES[case]
     expected, grads = _results(_model(settings), inputs)
     if "labels" in inputs and "head" not in settings and "skip_logits" not in inputs:
         del expected["logits"]
-    outputs, ours = zip(*gloo.run(3, _split, case), strict=True)
+    outputs, ours = zip(*pool_for(request, device).run(3, _split, case, device), strict=True)
     torch.testing.assert_close(outputs, (expected,) * 3, rtol=1e-5, atol=1e-5)
     assert largest_error(averaged(ours), grads) < 1e-4
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ring_flash_attn.adapters.hf import parallelize
 from ring_flash_attn.training import shard_batch
 from tests.support.hf_models import build, largest_error
-from tests.training.test_batch import averaged, collate, documents_of, gradients
+from tests.training.test_batch import DEVICES, averaged, collate, documents_of, gradients, pool_for
 
 SYSTEM, FIRST, SECOND, *ANSWERS = documents_of(6, 20, 18, 5, 9, 3)
 # Two prompts after one system prompt, a repeated row, one that ends early, and one on its own.
@@ -19,20 +19,23 @@ ADVANTAGES = torch.linspace(-1, 2, len(ROWS))[:, None]
 
 
 def _finish(model, loss, log_probs):
+    loss, log_probs = loss.cpu(), log_probs.cpu()
     (loss + (ADVANTAGES * log_probs).mean()).backward()
-    return (loss.detach(), log_probs.detach()), gradients(model)
+    return (loss.detach(), log_probs.detach()), gradients(model.cpu())
 
 
-def _shared(group, family, layout, changes):
-    model = parallelize(build(family, **changes), group)
+def _shared(group, family, layout, changes, device):
+    model = parallelize(build(family, **changes).to(device), group)
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    batch = shard_batch(**collate(ROWS, "left"), group=group, layout=layout, share_prefixes=True)
+    options = {"group": group, "layout": layout, "device": device, "share_prefixes": True}
+    batch = shard_batch(**collate(ROWS, "left"), **options)
     assert batch.layout.num_tokens < sum(map(len, ROWS)) / 2
     hidden = model.model(**batch.inputs).last_hidden_state
     loss = batch.loss(model(**batch.inputs).logits)
     return _finish(model, loss, batch.log_probs(hidden, head=model.lm_head))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("family", "layout", "changes"),
     [
@@ -40,12 +43,15 @@ def _shared(group, family, layout, changes):
         ("gemma2", "balanced", {"sliding_window": 35, "final_logit_softcapping": 1.0}),
     ],
 )
-def test_results_and_gradients_are_those_of_the_rows_run_separately(gloo, family, layout, changes):
+def test_results_and_gradients_are_those_of_the_rows_run_separately(
+    request, family, layout, changes, device
+):
     model = build(family, **changes)
     rows = [-F.cross_entropy(model(x[None]).logits[0, :-1], x[1:], reduction="none") for x in ROWS]
     padded = torch.stack([F.pad(x, (35 - len(x), 0)) for x in rows])
     expected, grads = _finish(model, -torch.cat(rows).mean(), padded)
-    results, ours = zip(*gloo.run(3, _shared, family, layout, changes), strict=True)
+    pool = pool_for(request, device)
+    results, ours = zip(*pool.run(3, _shared, family, layout, changes, device), strict=True)
     torch.testing.assert_close(results, (expected,) * 3, rtol=1e-5, atol=1e-4)
     assert largest_error(averaged(ours), grads) < 1e-4
 
