@@ -10,6 +10,7 @@ from tests.support.hf_models import build, transformers
 from tests.training.test_batch import DEVICES, documents_of, gradients, pool_for
 
 DROPPING = {"family": "gpt2", "resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.1}
+DROPPING |= {"scale_attn_by_inverse_layer_idx": False}  # Older releases are refused with it.
 
 
 def masks_of(dropout):

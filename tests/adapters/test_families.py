@@ -161,6 +161,13 @@ def test_a_recurrent_layer_keeps_accelerates_hook(gloo, first):
     gloo.run(2, hooked, first)
 
 
+def test_a_recurrent_layers_weights_may_be_offloaded():
+    model, documents = hf_families.build("LFM2")
+    expected = model(**documents[0]).logits
+    pytest.importorskip("accelerate").cpu_offload(model, execution_device="cpu")
+    torch.testing.assert_close(parallelize(model)(**documents[0]).logits, expected)
+
+
 def test_a_recurrent_layer_may_get_another_forward_only_afterwards():
     def doubled(model):
         layer, own = model.model.layers[0].conv, model.model.layers[0].conv.forward

@@ -107,6 +107,18 @@ def test_fsdp_with_bf16_and_checkpointing_follows_one_process(device):
         assert losses == pytest.approx(expected, rel=0.01)
 
 
+def _draw_after_training(folder):
+    model = {"family": "bert", "head": "SequenceClassification"}
+    _losses(folder, 2, model=model, per_device_train_batch_size=1)  # Some rows split unevenly.
+    return torch.rand(4).tolist()
+
+
+@pytest.mark.sweep
+def test_the_ranks_of_a_group_keep_one_generator_with_dropout():
+    first, second = on_ranks(2, _draw_after_training)
+    assert first == second
+
+
 def _fine_tune(folder, split):
     import datasets
     import trl
