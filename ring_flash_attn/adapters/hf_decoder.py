@@ -58,9 +58,12 @@ def run_decoder(
         inputs["cache_position"] = positions[0]  # Or it would count from the shard's start.
     inputs[NAME] = call.context
 
-    with contextlib.ExitStack() as stack:
-        for owner, attributes in _patches(decoder, call, inputs["position_ids"], given_positions):
-            stack.enter_context(replaced(owner, **attributes))
+    if patches := list(_patches(decoder, call, inputs["position_ids"], given_positions)):
+        with contextlib.ExitStack() as stack:
+            for owner, attributes in patches:
+                stack.enter_context(replaced(owner, **attributes))
+            output = forward(**inputs)
+    else:  # torch.compile cannot resume inside such a block after a graph break.
         output = forward(**inputs)
 
     if call.whole and not hasattr(output, "last_hidden_state"):

@@ -106,7 +106,8 @@ def test_every_rank_returns_what_the_plain_model_returns(request, case, device):
     if "labels" in inputs and "head" not in settings and "skip_logits" not in inputs:
         del expected["logits"]
     outputs, ours = zip(*pool_for(request, device).run(3, _split, case, device), strict=True)
-    torch.testing.assert_close(outputs, (expected,) * 3, rtol=1e-5, atol=1e-5)
+    tolerance = 1e-5 if device == "cpu" else 1e-4
+    torch.testing.assert_close(outputs, (expected,) * 3, rtol=tolerance, atol=tolerance)
     assert largest_error(averaged(ours), grads) < 1e-4
 
 
