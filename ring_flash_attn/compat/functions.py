@@ -12,6 +12,7 @@ from torch import Tensor
 from ..planning.limits import MAX_TOKENS, is_integer
 from ..runtime.call import Arguments, Call, Sharding
 from ..runtime.op import attend, attend_backward, attend_by_hand, snapshot
+from ..runtime.run import as_type
 
 _ALIASES = {"scale": "softmax_scale", "window": "window_size"}
 Given = Sequence[Any]
@@ -65,7 +66,8 @@ class Family(NamedTuple):
         ctx.call = call._replace(q=None, k=None, v=None)  # type: ignore[arg-type]
         # Each set of boundaries comes with its longest length.
         ctx.others = len(pack) + min(len(pack), 2) + len(options) + 2
-        out = out.to(call.q.dtype)
+        # Not `to`: if that changes nothing, torch 2.11 compiles gradients of zero.
+        out = as_type(out, call.q.dtype)
         return (out, lse, None) if with_lse else out
 
     def call(
