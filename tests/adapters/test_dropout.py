@@ -9,8 +9,7 @@ from ring_flash_attn.adapters.hf import parallelize
 from tests.support.hf_models import build, transformers
 from tests.training.test_batch import DEVICES, documents_of, gradients, pool_for
 
-DROPPING = {"family": "gpt2", "resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.1}
-DROPPING |= {"scale_attn_by_inverse_layer_idx": False}  # Older releases are refused with it.
+DROPPING = {"family": "phi", "resid_pdrop": 0.5, "embd_pdrop": 0.5, "attention_dropout": 0.1}
 
 
 def masks_of(dropout):
@@ -22,7 +21,7 @@ def masks_of(dropout):
 
 def _masks(group, device):
     model = parallelize(build(**DROPPING).to(device), group)
-    masks = masks_of(model.transformer.drop)
+    masks = masks_of(model.model.embed_dropout)
     for _ in range(2):
         model(documents_of(16)[0][None].to(device))
     return masks
