@@ -7,8 +7,9 @@ READY := $(if $(HAS_TORCH),,.venv/ready)
 WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
 # One of each minor release after 3.6, oldest first.
 LATER_TRITONS := $(addprefix triton-,3.7.1 3.8.0 3.9.0)
+OLDEST_TORCH := build/torch-2.11.0
 
-.PHONY: demo test sweeps models lint later-tritons newest-triton $(LATER_TRITONS)
+.PHONY: demo test sweeps models lint oldest-torch later-tritons newest-triton $(LATER_TRITONS)
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
@@ -23,6 +24,10 @@ sweeps: $(READY)
 # Every family of transformers, every trainer, and a pretrained model. Too long for CI.
 models: $(READY)
 	RING_FLASH_ATTN_SLOW=1 OMP_NUM_THREADS=1 $(RUN) -m pytest -s -m slow $(ARGS)
+
+# Its compiler differs from today's in ways that have given wrong gradients. Too large for CI.
+oldest-torch: $(READY) $(OLDEST_TORCH)/ready
+	PYTHONPATH=$(CURDIR)/$(OLDEST_TORCH) OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
 
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
 later-tritons: $(LATER_TRITONS)
@@ -48,4 +53,8 @@ lint: $(READY)
 
 build/triton-%/ready: | $(READY)
 	$(RUN) -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
+
+build/torch-%/ready: | $(READY)
+	$(RUN) -m pip install --quiet --upgrade --target $(@D) torch==$*
 	touch $@
