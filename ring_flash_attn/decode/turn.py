@@ -80,7 +80,7 @@ class Turn:
             except Exception as error:  # The other ranks count on the transfers.
                 failure = error
                 send.fill_(torch.nan)
-            for work in self._transport.start([back]):
+            for work in self._transport.exchange([back]):
                 work.wait()
             if out.numel():
                 given = None if sinks is None else sinks[heads].contiguous()
