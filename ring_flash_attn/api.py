@@ -1,4 +1,4 @@
-"""`attention`, `gather` and `merge`. docs/semantics.md defines what their arguments mean."""
+"""`attention`, `gather` and `merge`. docs/reference.md defines what their arguments mean."""
 
 from typing import Any
 

@@ -122,6 +122,12 @@ def test_named_scripts_and_make_targets_exist(page):
     assert set(named) <= set(targets)
 
 
+def test_the_pages_that_the_code_names_exist():
+    folders = ("ring_flash_attn", "benchmarks", "examples")
+    code = " ".join(text_of(x) for folder in folders for x in (ROOT / folder).rglob("*.py"))
+    assert set(re.findall(r"docs/\w+\.md", code)) <= set(PAGES)
+
+
 def test_the_readme_leads_to_every_page():
     assert {ROOT / page for page in PAGES[1:]} <= {file for file, _ in links("README.md")}
 
