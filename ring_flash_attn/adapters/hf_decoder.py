@@ -4,7 +4,6 @@ The levels above it may see the whole batch. Its layers see only this rank's sha
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -53,7 +52,7 @@ def run_decoder(
     if is_plain(inputs.get("attention_mask"), type(decoder).__name__):
         # Without a mask, transformers would wait for the GPU to seek documents in the shard.
         inputs["attention_mask"] = torch.ones_like(positions, dtype=torch.bool)
-    if _takes_cache_position(decoder):
+    if hf_limits.has_parameter(type(decoder).forward, "cache_position"):
         hf_limits.check_rows(decoder, positions)
         inputs["cache_position"] = positions[0]  # Or it would count from the shard's start.
     inputs[NAME] = call.context
@@ -163,11 +162,6 @@ def _shard_inputs(split: Split, inputs: dict[str, Any]) -> dict[str, Any]:
         positions = positions.expand(*positions.shape[:-2], *shape).movedim((-2, -1), (0, 1))
         inputs["position_ids"] = split.shard(positions).movedim((0, 1), (-2, -1))
     return {**inputs, "return_dict": True}
-
-
-@torch.compiler.assume_constant_result
-def _takes_cache_position(decoder: Any) -> bool:
-    return "cache_position" in inspect.signature(type(decoder).forward).parameters
 
 
 def _each(gather: Callable[[Tensor], Tensor], layers: Any) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -137,10 +137,13 @@ def check_ids(model: Any, ids: Tensor) -> None:
 
 
 @torch.compiler.assume_constant_result
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    """Takes a plain function: to torch 2.11's compiler, a module or its method is no constant."""
+    return name in inspect.signature(function).parameters
+
+
 def takes_positions(module: Any) -> bool:
-    return (
-        module is not None and "position_ids" in inspect.signature(type(module).forward).parameters
-    )
+    return module is not None and has_parameter(type(module).forward, "position_ids")
 
 
 def check_self_attention(inputs: dict[str, Any]) -> None:
@@ -149,12 +152,11 @@ def check_self_attention(inputs: dict[str, Any]) -> None:
             raise ValueError(f"{name} is given, but cross-attention is not sharded; leave it out")
 
 
-@torch.compiler.assume_constant_result
 def counts_own_positions(decoder: Any) -> bool:
     count = getattr(
         getattr(decoder, "embeddings", None), "create_position_ids_from_input_ids", None
     )
-    return count is not None and "padding_idx" in inspect.signature(count).parameters
+    return count is not None and has_parameter(getattr(count, "__func__", count), "padding_idx")
 
 
 def follows_length(module: nn.Module) -> bool:

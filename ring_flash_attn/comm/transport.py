@@ -62,10 +62,10 @@ class Transport:
     @property
     def group(self) -> Any:
         self.check_alive()
-        return self._group and self._group()
+        return None if self._group is None else self._group()
 
     def check_alive(self) -> None:
-        if self._group and self._group() not in dist.distributed_c10d._world.pg_map:
+        if self._group is not None and self._group() not in dist.distributed_c10d._world.pg_map:
             raise RuntimeError(_DESTROYED)
 
     @property
