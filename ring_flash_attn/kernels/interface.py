@@ -45,7 +45,7 @@ class Scoring(NamedTuple):
 
 
 class Term(NamedTuple):
-    source: Any  # [members, batch, rows, heads, dim]. Members that the target lacks are summed.
+    source: Any  # [members, batch, rows, heads, dim]. `triton` sums members that the target lacks.
     through: Any = None  # [depth, the target's rows]: the rows to add up, or -1.
 
 

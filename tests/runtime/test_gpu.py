@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ring_flash_attn import Layout, Mask, attention, gather
 from ring_flash_attn.kernels import backends
 from tests.support.cases import STRATEGIES, Case, assert_accurate, check, rank_in, run, run_rank
-from tests.support.drawing import draw_call, draw_kernel, draw_masked_call
+from tests.support.drawing import draw_call, draw_hopper_kernel, draw_kernel, draw_masked_call
 
 pytestmark = pytest.mark.gpu
 REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
@@ -127,11 +127,9 @@ def compile_for(group, kernels):
 
 
 def draw_gpu_kernel(rng, hopper):
-    if not hopper:
-        return draw_kernel(rng, [torch.float16, torch.bfloat16, torch.float32], backend="triton")
-    case = draw_kernel(rng, [torch.float16, torch.bfloat16], alibi=None, dropout_p=0.0)
-    sizes = {name: -(-getattr(case, name) // 8) * 8 for name in ("size", "v_size")}
-    return case.but(backend="hopper", **sizes)
+    if hopper:
+        return draw_hopper_kernel(rng)
+    return draw_kernel(rng, [torch.float16, torch.bfloat16, torch.float32], backend="triton")
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))

@@ -24,6 +24,12 @@ def draw_kernel(rng, dtypes, **fixed):
     return case.but(**fixed)
 
 
+def draw_hopper_kernel(rng):
+    case = draw_kernel(rng, [torch.float16, torch.bfloat16], alibi=None, dropout_p=0.0)
+    sizes = {name: -(-getattr(case, name) // 8) * 8 for name in ("size", "v_size")}
+    return case.but(backend="hopper", **sizes)
+
+
 def draw_call(rng, kernel, worlds, longest):
     """Everything else."""
     reach = [-1, -1, 0, 1, rng.randint(0, longest // 4), rng.randint(0, longest)]

@@ -1,0 +1,26 @@
+"""What the host gives the `hopper` kernels: descriptors, pointers, grids and tables."""
+
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.cases import check
+from tests.support.drawing import draw_call, draw_hopper_kernel, draw_masked_call
+from tests.support.hopper_stand_in import run_as_on_hopper
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def as_on_hopper(gloo):
+    return SimpleNamespace(run=lambda ranks, *call: gloo.run(ranks, run_as_on_hopper, *call))
+
+
+@pytest.mark.parametrize("seed", range(12 * int(os.environ.get("DRAWN_ROUNDS", 1))))
+@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
+def test_drawn_cases_match_the_reference(as_on_hopper, draw, seed):
+    rng = random.Random(seed)
+    case = draw(rng, draw_hopper_kernel(rng), [1, 2, 2, 3, 4, 8], 500)
+    check(case.but(crowded=bool(seed % 2)), as_on_hopper)
