@@ -13,7 +13,7 @@ from ring_flash_attn import llama3_flash_attn_prepare_cu_seqlens as prepare
 from ring_flash_attn import reference, triton_utils, utils
 from ring_flash_attn.adapters import hf_adapter
 from ring_flash_attn.zigzag_ring_flash_attn_varlen import get_half_index, get_half_lse
-from tests.compat.test_functions import CLASSES, FAMILIES, LLAMA3, VARLEN, ZIGZAG_VARLEN, find
+from tests.support.drop_in import CLASSES, FAMILIES, LLAMA3, VARLEN, ZIGZAG_VARLEN, find
 
 INF = torch.inf
 
