@@ -1,7 +1,6 @@
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -52,7 +51,7 @@ def staged():
 @pytest.fixture
 def standing_in(gloo):
     """The CPU ranks, with stand-ins for the kernels that `vendor` calls."""
-    return SimpleNamespace(run=lambda ranks, *call: gloo.run(ranks, run_standing_in, *call))
+    return gloo.through(run_standing_in)
 
 
 def _on_gpu(name, **settings):

@@ -2,7 +2,6 @@
 
 import os
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,14 +12,9 @@ from tests.support.hopper_stand_in import run_as_on_hopper
 pytest.importorskip("triton")
 
 
-@pytest.fixture
-def as_on_hopper(gloo):
-    return SimpleNamespace(run=lambda ranks, *call: gloo.run(ranks, run_as_on_hopper, *call))
-
-
 @pytest.mark.parametrize("seed", range(12 * int(os.environ.get("DRAWN_ROUNDS", 1))))
 @pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
-def test_drawn_cases_match_the_reference(as_on_hopper, draw, seed):
+def test_drawn_cases_match_the_reference(gloo, draw, seed):
     rng = random.Random(seed)
     case = draw(rng, draw_hopper_kernel(rng), [1, 2, 2, 3, 4, 8], 500)
-    check(case.but(crowded=bool(seed % 2)), as_on_hopper)
+    check(case.but(crowded=bool(seed % 2)), gloo.through(run_as_on_hopper))

@@ -12,6 +12,7 @@ import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -59,6 +60,10 @@ class Pool:
             self.close()
             raise
         return [results[rank] for group in groups for rank in group]
+
+    def through(self, wrapper):
+        """These ranks, where each `function` runs as `wrapper(group, function, *args)`."""
+        return SimpleNamespace(run=lambda ranks, *call: self.run(ranks, wrapper, *call))
 
     def start(self):
         self.folder = tempfile.TemporaryDirectory()
