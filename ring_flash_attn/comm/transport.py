@@ -113,17 +113,11 @@ class Transport:
                 work.wait()
         self.connected |= {(device.type, False), (device.type, widely)}
 
-    def allocate(self, like: Tensor, size: int) -> Tensor:
-        """Bytes for transfers, which the caller frees only after it has waited for those.
-
-        A send makes PyTorch's allocator hold its buffers back until the GPU has caught up, so a
-        host that runs ahead would reserve them once for each call. It ignores DLPack's tensors.
-        """
-        buffer = like.new_empty(size, dtype=torch.uint8)
-        return from_dlpack(to_dlpack(buffer)) if size and like.is_cuda else buffer
-
     def exchange(self, transfers: Sequence[Transfer], before_kernel: bool = False) -> list[Any]:
-        """Starts the transfers. With NCCL, waiting for the works only orders the streams."""
+        """Starts the transfers. The caller keeps their buffers until it has waited for the works.
+
+        With NCCL, that wait only orders the streams.
+        """
         try:
             works = self.start(transfers)
         except Exception:
@@ -187,7 +181,7 @@ class Transport:
         if kind != "send":
             return []
         outgoing, incoming = (
-            dict(zip(counts, x.split_with_sizes(list(counts.values())), strict=True))
+            dict(zip(counts, _untracked(x).split_with_sizes([*counts.values()]), strict=True))
             for x, counts in ((source, sent), (target, received))
         )
         if self.rank in outgoing:
@@ -200,6 +194,12 @@ class Transport:
 
 
 ALONE = Transport()  # This rank by itself, whatever groups exist.
+
+
+def _untracked(x: Tensor) -> Tensor:
+    """A send makes PyTorch's allocator hold its buffers back until the GPU has caught up, so a host
+    that runs ahead would reserve them once for each call. It ignores DLPack's tensors."""
+    return from_dlpack(to_dlpack(x)) if x.is_cuda and x.numel() else x
 
 
 def _collective(kind: str) -> Any:

@@ -72,7 +72,7 @@ def _finish_transfers(rest: list[Instruction], memory: Memory, transport: Transp
     for transfers in (x.transfers for x in rest if x.transfers):
         ends: Any = [end for x in transfers for end in (x.source, x.target)]
         sizes = {x.buffer: x.shape[0] * x.dtype.itemsize for x in ends}
-        buffers = {name: transport.allocate(like, n).fill_(255) for name, n in sizes.items()}
+        buffers = {name: like.new_full((n,), 255, dtype=torch.uint8) for name, n in sizes.items()}
         for work in transport.exchange(reader(transfers, "tensor")(buffers)):  # type: ignore[misc]
             work.wait()
         buffers.clear()
@@ -142,7 +142,8 @@ class Binder:
     def allocator(self, x: Field) -> Callable[[Tensor], Tensor]:
         rows, batch, dtype = self.count(x.rows), self.given["q"].shape[:-3], x.dtype
         if x.order == "wire":
-            return functools.partial(self.transport.allocate, size=rows * x.row_bytes)
+            size = rows * x.row_bytes
+            return lambda like: like.new_empty(size, dtype=torch.uint8)
         shape: Any = (x.all_heads, rows) if x.order == "heads" else (rows, x.all_heads, x.pitch)
         shape = *batch, *shape  # As the caller would have it.
         strides = contiguous_strides(shape)

@@ -59,10 +59,7 @@ class Trade(NamedTuple):
                 sent, received = (
                     dict(enumerate(n.tolist())) for n in each[:: 1 if to_heads else -1]
                 )
-                source, target = (
-                    self.transport.allocate(x, sum(n.values()) * x.itemsize).view(x.dtype)
-                    for n in (sent, received)
-                )
+                source, target = (x.new_empty(sum(n.values())) for n in (sent, received))
                 lead = (counts.sum(), heads[rank]) if to_heads else (counts[rank], heads.sum())
                 result = x.new_empty((*lead, *x.shape[2:]))
                 self._move(x, source, heads, whole=not to_heads, outward=True)
