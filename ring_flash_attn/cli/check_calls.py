@@ -140,7 +140,7 @@ def backend_name(asked: str, problem: Problem, device: torch.device) -> str:
     """The back end that "auto" stands for, by the rule that `attention` uses."""
     shape = shape_of(problem.q, problem.v)
     scoring = Scoring(shape.head_dim**-0.5 if problem.scale is None else problem.scale)
-    return backends.candidates(asked, device, shape, scoring, deterministic=False)[0]
+    return backends.candidates(asked, device, shape, scoring)[0]
 
 
 def check_flash_attention(problem: Problem, device: torch.device) -> None:

@@ -38,7 +38,6 @@ def candidates(
     device: torch.device,
     shape: Shape,
     scoring: Scoring,
-    deterministic: bool,
     among: Sequence[str] = NAMES[1:],
 ) -> list[str]:
     """The named back end, or an error. For "auto", the fastest that can, and any spare."""
@@ -47,7 +46,7 @@ def candidates(
     for candidate in [x for x in among if _TABLE[x].tried_on(device)] if name == "auto" else [name]:
         if isinstance(backend := _load(candidate), Exception):
             refusals[candidate] = f"does not load here ({backend})"
-        elif refusal := backend.refusal(device, shape, scoring, deterministic):
+        elif refusal := backend.refusal(device, shape, scoring):
             refusals[candidate] = refusal
         elif name != "auto":
             return [name]

@@ -5,9 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from . import dropout
+
 INF = tl.constexpr(float("inf"))
 # The maximum of a row that has seen no key: finite, so that -inf minus it is not NaN.
 NO_MAX = tl.constexpr(-1e38)
+QUERY_SALT, KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
+_SPARE_BITS, _ALL = tl.constexpr(32 - dropout.RESOLUTION), tl.constexpr(dropout.threshold(1))
 
 
 class Tile(NamedTuple):
@@ -55,3 +59,38 @@ def merge(row_max, row_sum, old_lse):
     row_sum = row_sum * new + old
     norm = 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
     return new * norm, old * norm, both.to(old_lse.dtype) + tl.log(row_sum)
+
+
+@triton.jit
+def hashed(seed, SALT: tl.constexpr, batch, head, token):
+    """A query's or a key's word for `kept`, which has had the first shift of their joint hash."""
+    state = _mix(seed.to(tl.uint32) + SALT)
+    state = _mix(state + (seed >> 32).to(tl.uint32))
+    state = _mix(state + batch.to(tl.uint32))
+    state = _mix(state + tl.cast(head, tl.uint32))
+    state = _mix(state + token.to(tl.uint32))
+    return state ^ state >> 16
+
+
+@triton.jit
+def kept(query_word, key_word, threshold):
+    """The mask of `dropout.kept`, in the fewest operations for each pair.
+
+    The hash's last shift changes its low half, which counts only where the high half equals the
+    limit's. So the limit is shifted in its place.
+    """
+    limit = tl.cast(threshold, tl.uint32) << _SPARE_BITS
+    bits = _multiply(query_word ^ key_word) ^ limit >> 16
+    return (bits >= limit) & (threshold < _ALL)
+
+
+@triton.jit
+def _mix(x):
+    x = _multiply(x ^ x >> 16)
+    return x ^ x >> 16
+
+
+@triton.jit
+def _multiply(x):
+    x *= 0x85EBCA6B
+    return (x ^ x >> 13) * 0xC2B2AE35

@@ -1,6 +1,6 @@
 """The dropout mask in PyTorch: a hash of (seed, batch row, head, global query, global key).
 
-`triton/scores.py` computes the same bits, and docs/reference.md defines them.
+`device.py` computes the same bits, and docs/reference.md defines them.
 """
 
 import torch

@@ -42,6 +42,7 @@ class Scoring(NamedTuple):
     sinks: Any = None  # [heads]
     seed: Any = None  # One int64.
     first_head: int = 0  # Where head 0 lies in the whole call.
+    deterministic: bool = False  # Whether sums must be made in a fixed order.
 
 
 class Term(NamedTuple):
@@ -60,9 +61,7 @@ class Sum(NamedTuple):
 class Backend(Protocol):
     """A module with these functions. None of them gets an empty block or tensor."""
 
-    def refusal(
-        self, device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
-    ) -> str | None:
+    def refusal(self, device: torch.device, shape: Shape, scoring: Scoring) -> str | None:
         """Why it cannot do this call, if it cannot."""
 
     def forward(

@@ -33,12 +33,16 @@ class Ref:
         """Buffers are aligned, so this tells Triton all that it asks of an address."""
         return self.offset * self.dtype.itemsize
 
-    def address(self, memory: Memory) -> int:
-        return memory[self.buffer].data_ptr() + self.offset * self.dtype.itemsize
+    @property
+    def address(self) -> Callable[[Memory], int]:
+        name, offset = self.buffer, self.data_ptr()
+        return lambda memory: memory[name].data_ptr() + offset
 
     def tensor(self, memory: Memory) -> Tensor:
         base = memory[self.buffer]
         base = base if base.dtype == self.dtype else base.view(self.dtype)
+        if len(self.shape) == 1 and base.shape == self.shape:  # As a rule, a transfer's buffer.
+            return base
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
@@ -52,6 +56,8 @@ def reader(x: Any, method: str) -> Callable[[Memory], Any] | None:
     if not readers:
         return None
     rebuild = getattr(x, "_make", tuple)
+    if rebuild is tuple and len(readers) == len(x):
+        return lambda memory: tuple([read(memory) for _, read in readers])
 
     def read_all(memory: Memory) -> Any:
         items = list(x)

@@ -19,9 +19,7 @@ QUERIES, KEYS = 128, 512
 _ELEMENTS = 2**24  # Of a temporary, which bounds the memory.
 
 
-def refusal(
-    device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
-) -> str | None:
+def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:
     return None
 
 

@@ -120,7 +120,7 @@ class _ChunkKernels(Kernels):
         read: Any = reader(x, "tensor")
         first = scoring.first_head * x.k.shape[2] // x.q.shape[2]
         kv_heads = slice(first, first + x.k.shape[2])
-        rest = scoring.scale, self.plan.request.deterministic, self.tables
+        rest = scoring.scale, scoring.deterministic, self.tables
 
         def chosen(memory: Memory) -> None:
             if readers := memory["readers"]:  # None if no query of this rank reads a past chunk.

@@ -26,7 +26,6 @@ class Request(NamedTuple):
     spec: Spec
     shard: shards.Shard
     scoring: Scoring
-    deterministic: bool
     backends: list[str]
     rates: Rates
     fields: Fields
@@ -60,9 +59,9 @@ def validate(call: Call, transport: Transport) -> Request:
 
     scale = shape.head_dim**-0.5 if call.scale is None else call.scale
     given = (None if x is None else "given" for x in (slopes, sinks))
-    scoring = Scoring(scale, call.softcap, call.dropout_p, *given)  # type: ignore[arg-type]
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-    names = backends.candidates(call.backend, q.device, shape, scoring, deterministic)
+    scoring = Scoring(scale, call.softcap, call.dropout_p, *given, deterministic=deterministic)  # type: ignore[arg-type, misc]
+    names = backends.candidates(call.backend, q.device, shape, scoring)
     rates, mask = Rates.stated(), _mask(call, shard)
     fields: Fields = {
         **shard.fields,
@@ -90,7 +89,7 @@ def validate(call: Call, transport: Transport) -> Request:
     spec = Spec(
         shard.layout, mask, shape, strategy, shard.gathered_heads, kv_layout=shard.kv_layout
     )
-    return Request(spec, shard, scoring, deterministic, names, rates, fields)
+    return Request(spec, shard, scoring, names, rates, fields)
 
 
 def shape_of(q: Tensor, v: Tensor, dropout_p: float = 0.0) -> Shape:

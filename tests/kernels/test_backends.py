@@ -3,6 +3,7 @@
 import contextlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,10 +39,10 @@ FEATURES = {
 }
 
 
-def candidates(name, dtype=BF16, size=128, v_size=None, deterministic=False, scale=0.1, **features):
+def candidates(name, dtype=BF16, size=128, v_size=None, scale=0.1, **features):
     """The back ends for a call on a GPU."""
     shape, scoring = Shape(2, 2, size, v_size or size, dtype=dtype), Scoring(scale, **features)
-    return backends.candidates(name, torch.device("cuda:0"), shape, scoring, deterministic)
+    return backends.candidates(name, torch.device("cuda:0"), shape, scoring)
 
 
 def choose(name, **call):
@@ -150,10 +151,14 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
     [
         (128, 128, BF16, {}, 32),  # Addresses make way for the half of V that stays in registers.
         (128, 128, BF16, {"softcap": 30.0}, 72),  # 4 KiB if P is rounded too late.
+        (128, 128, BF16, {"slopes": True}, 32),
+        (128, 128, BF16, {"dropout_p": 0.1}, 32),
+        (128, 128, BF16, {"step": "only", "deterministic": True}, 32),
         (64, 64, BF16, {"step": "only", "sinks": True}, 40),  # In the loader.
         (80, 40, FP16, {"step": "first", "softcap": 30.0}, 36),
-        (192, 128, BF16, {"step": "only"}, 0),
-        (256, 256, FP16, {}, 36),  # In the epilogue, where the old output is read.
+        (192, 128, BF16, {"step": "only"}, 32),
+        (256, 256, FP16, {}, 40),  # In the epilogue, where the old output is read.
+        (256, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # The most shared memory.
     ],
 )
 @pytest.mark.sweep
@@ -199,5 +204,23 @@ def test_new_lengths_need_no_new_kernels(backend):
     assert len({kernel.hash for kernel in kernels}) == len({kernel.name for kernel in kernels})
 
 
-def test_the_widest_heads_are_right_with_a_kernel_each_for_dk_and_dv(gloo):
+def in_small_squares(group, function, *args):
+    with mock.patch("ring_flash_attn.kernels.triton.stored._PAIRS", 1):
+        return function(group, *args)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lengths": (290, 3, 40), "heads": 2, "dropout_p": 0.2, "softcap": 3.0},
+        {"lengths": (400,), "window": (20, 90), "causal": False, "alibi": "all"},
+        {"lengths": (140, 0, 9), "kv_lengths": (30, 150, 200), "batch": 2},
+    ],
+)
+def test_stored_weights_are_right_over_many_squares(gloo, changes):
+    case = Case(backend="triton", dtype=FP16, size=264, v_size=24, heads=1, kv_heads=1)
+    check(case.but(**changes), gloo.through(in_small_squares))
+
+
+def test_wide_heads_are_right_with_a_kernel_each_for_dk_and_dv(gloo):
     check(Case(backend="triton", dtype=FP32, world=2, size=136, v_size=24, dropout_p=0.2), gloo)

@@ -33,6 +33,8 @@ def test_every_kernel_compiles(monkeypatch):
 
     with offline.compiling(90, multiprocessors=132) as kernels:
         offline.bind_step(hopper, 128, 128, BF16)
+        offline.bind_step(hopper, 136, 32, torch.float16, step="only", **every_feature)
+        offline.bind_step(portable, 264, 16, BF16, step="only")
         offline.bind_step(portable, 16, 16, BF16, **every_feature)
         offline.bind_step(portable, 16, 16, torch.float32, step="only")
         # Sums with no term, with two, and through an index.

@@ -18,7 +18,7 @@ SHAPE = Shape(4, 2, 128, 128, dtype=torch.bfloat16)
 
 
 def choose(name="auto", device=GPU, scoring=SCORING, **shape):
-    return backends.candidates(name, device, SHAPE._replace(**shape), scoring, False)[0]
+    return backends.candidates(name, device, SHAPE._replace(**shape), scoring)[0]
 
 
 def said(recwarn):

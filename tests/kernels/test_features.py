@@ -8,9 +8,7 @@ from tests.support.cases import LAYOUTS, STRATEGIES, Case, check, run
 
 
 def need(target, feature):
-    if target.case.backend == "vendor" or (
-        target.case.backend == "hopper" and feature != "softcap"
-    ):
+    if target.case.backend == "vendor":
         pytest.skip(f"{target.case.backend} has no {feature}")
 
 
@@ -75,6 +73,14 @@ def test_the_backward_replays_the_dropout_mask(target):
     torch.testing.assert_close(
         results["dv"][:, 0].float(), expected, atol=tolerance, rtol=tolerance
     )
+
+
+@pytest.mark.parametrize("p", [1e-9, 2**-17, 1 - 2**-12, 1 - 1e-9])
+def test_dropout_may_keep_nearly_all_or_nothing(target, p):
+    """Near the ends, the low half of the hash decides. At them, the limit needs all its bits."""
+    need(target, "dropout")
+    tokens = 500 if target.case.device == "cuda" else 100
+    target.check(lengths=(tokens,), world=2, causal=False, dropout_p=p)
 
 
 def dropped_weights(pool=None, **changes):

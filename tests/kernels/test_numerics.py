@@ -6,7 +6,7 @@ import torch
 import accuracy
 from ring_flash_attn import Layout, attention, reference
 from tests.kernels.test_features import need
-from tests.support.cases import STRATEGIES, Case, run
+from tests.support.cases import STRATEGIES, Case, assert_accurate, run
 
 
 def mean_errors(results, exact):
@@ -66,6 +66,15 @@ def test_huge_values_survive_a_late_high_score(target):
     inputs["given"]["v"] = torch.full((300, 2, target.case.size), 2.0**100)
     out = run(target.case.but(causal=False, **inputs), target.pool)["out"]
     torch.testing.assert_close(out, torch.full_like(out, 2.0**100))
+
+
+def test_a_last_high_score_does_not_hide_an_overflow_before_it(target):
+    """Under the first keys' maximum, the middle ones' weights are just finite. The factor that
+    brings them under the last one's is 0 in fp32."""
+    inputs = keys_scoring([0.0] * 128 + [87.0] + [0.0] * 500 + [89.0], target.case)
+    case = target.case.but(causal=False, **inputs)
+    results = run(case, target.pool)
+    assert_accurate(case, {name: results[name] for name in ("out", "lse")})
 
 
 def test_only_some_rows_of_a_tile_may_need_a_second_sweep(target):
@@ -137,7 +146,7 @@ def test_gradcheck_passes_in_fp64(features):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_deterministic_runs_give_the_same_bits(target, strategy):
     tokens = 3000 if target.case.device == "cuda" else 40
-    backend = target.or_auto
+    backend = "auto" if target.case.backend == "vendor" else target.case.backend
     case = target.case.but(
         lengths=(tokens,), world=3, deterministic=True, strategy=strategy, backend=backend
     )

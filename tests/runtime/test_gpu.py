@@ -114,6 +114,21 @@ def test_a_program_of_many_heads_sweeps_again_just_those_that_overflow(staged, w
     assert_accurate(case, {name: results[name] for name in ("out", "lse", "dv")})
 
 
+@pytest.mark.parametrize(("size", "v_size"), [(128, 128), (192, 128), (256, 256), (512, 512)])
+def test_deterministic_bits_hold_while_another_kernel_competes(size, v_size):
+    case = REALISTIC.but(lengths=(5000, 700), size=size, v_size=v_size, deterministic=True)
+    first, rival = check(case), torch.cuda.Stream()
+    x, layout = case.tensors(), case.make_layout()
+    qkv = [x[name].requires_grad_() for name in "qkv"]
+    for number in range(20):
+        with torch.cuda.stream(rival):  # Of many lengths, so that it frees the card unevenly.
+            torch.ones(7 * number + 1, 2**20, device="cuda").cumsum(1)
+        out = attention(*qkv, layout, causal=True, deterministic=True)
+        found = out, *torch.autograd.grad(out, qkv, x["dout"])
+        for name, result in zip(("out", "dq", "dk", "dv"), found, strict=True):
+            assert torch.equal(result.cpu(), first[name]), (name, number)
+
+
 def compile_for(group, kernels):
     """Each rank compiles for one case, and the others then find its kernels on disk."""
     from tests.support.offline import bind_step
@@ -121,6 +136,7 @@ def compile_for(group, kernels):
     case = kernels[rank_in(group)]
     features = {"softcap": case.softcap, "dropout_p": case.dropout_p}
     features |= {"slopes": case.alibi, "sinks": case.sinks or None}
+    features |= {"deterministic": case.deterministic}
     for step in ("only", "first", "later"):
         backend = backends.load(case.backend)
         bind_step(backend, case.size, case.v_size, case.dtype, "cuda", step, **features)

@@ -25,7 +25,7 @@ def draw_kernel(rng, dtypes, **fixed):
 
 
 def draw_hopper_kernel(rng):
-    case = draw_kernel(rng, [torch.float16, torch.bfloat16], alibi=None, dropout_p=0.0)
+    case = draw_kernel(rng, [torch.float16, torch.bfloat16], deterministic=rng.random() < 0.3)
     sizes = {name: -(-getattr(case, name) // 8) * 8 for name in ("size", "v_size")}
     return case.but(backend="hopper", **sizes)
 

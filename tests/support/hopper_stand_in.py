@@ -1,4 +1,4 @@
-"""CPU stand-ins for the two Gluon kernels, which have no interpreter.
+"""CPU stand-ins for the Gluon kernels, which have no interpreter.
 
 They test what the host gives those kernels, and say nothing of the kernels' own code. So they take
 the same arguments and trust them as far: bare pointers are contiguous, tiles are read whole, and
@@ -8,12 +8,13 @@ only the steps that the table marks are masked.
 import contextlib
 import importlib
 import math
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
-from ring_flash_attn.kernels import backends
+from ring_flash_attn.kernels import backends, dropout
 from ring_flash_attn.kernels.launch import Card, Ref, contiguous_strides
 
 
@@ -27,9 +28,9 @@ class Described:
         assert inner == base.itemsize and math.gcd(base.data_ptr(), *outer) % 16 == 0
         self.all, self.rows = base.as_strided(placed.shape, placed.strides), placed.block_shape[2]
 
-    def load(self, batch, head, row, rows):
-        x = self.all[batch, head, row : row + rows].double()
-        return F.pad(x, (0, 0, 0, rows - len(x)))
+    def load(self, batch, head, rows):
+        x = self.all[batch, head, rows].double()
+        return F.pad(x, (0, 0, 0, rows.stop - rows.start - len(x)))
 
 
 def _at(pointer, *shape):
@@ -45,75 +46,128 @@ def _work(programs, table, tiles, side_by_side):
         yield table[line].tolist(), first + at
 
 
-def _scores(products, tile, edges, step, scale_log2, inner):
-    """The scores of a tile's rows against whole steps of columns, and the cap's derivative."""
-    row, start, _, clear_start, clear_stop = tile
-    x = products if inner is None else (products * inner).tanh()
-    column = torch.arange(x.shape[1])
-    begin, (first, stop) = start + column // step * step, edges[row : row + len(x)].T[..., None]
+class Formula(NamedTuple):
+    f: object
+    scale_log2: float
+    inner: float | None
+    query_count: int
+
+    def scores(self, products, hidden, batch, head, queries, keys):
+        """[queries, keys]: the scores, the cap's derivative, and dropout's factor."""
+        f, x = self.f, products if self.inner is None else (products * self.inner).tanh()
+        scores, factor = x * self.scale_log2 * math.log(2), 1
+        if f.key_index is not None:
+            head, keys = f.first_head + head, F.pad(f.key_index, (0, 128))[keys].long()
+        if f.slopes is not None:
+            slopes = _at(f.slopes, batch + 1, f.all_heads, self.query_count)[batch, head, queries]
+            scores = scores - slopes[:, None] * (f.query_place[queries, None] - keys).abs()
+        if f.seed is not None:
+            p, tokens = f.threshold / 2**dropout.RESOLUTION, f.query_index[queries].long()
+            kept = dropout.kept(f.seed, p, batch + 1, range(head, head + 1), tokens, keys)
+            factor = kept[batch, 0] * f.boost
+        return (
+            scores.masked_fill(hidden, -torch.inf),
+            1 if self.inner is None else 1 - x * x,
+            factor,
+        )
+
+
+def _hidden(tile, edges, rows, columns, step):
+    """Only in the steps that the table marks. `rows` and `columns` are slices."""
+    _, start, _, clear_start, clear_stop = tile
+    column, (first, stop) = torch.arange(columns.start, columns.stop), edges[rows].T[..., None]
+    begin = column - (column - start) % step
     masked = (begin < clear_start) | (begin > clear_stop - step)
-    hidden = masked & ((start + column < first) | (start + column >= stop))
-    scores = (x * scale_log2 * math.log(2)).masked_fill(hidden, -torch.inf)
-    return scores, 1 if inner is None else 1 - x * x
+    return masked & ((column < first) | (column >= stop))
+
+
+def _whole_steps(tile, step, least=0):
+    return slice(tile[1], tile[1] + max(-((tile[1] - tile[2]) // step), least) * step)
 
 
 def _forward(
-    programs, q, k, v, old, out, lse, sinks, scale_log2, inner, table, edges, tiles, queries, heads,
-    group, batch_heads, bundle, side_by_side, *, V_HEAD_DIM, CARRY, **_,
+    programs, q, k, v, old, out, lse, sinks, f, scale_log2, inner, table, edges, tiles, queries, _,
+    heads, group, together, turns, bundle, side_by_side, *, CARRY, CONFIG, **options,
 ):  # fmt: skip
-    out = _at(out, batch_heads // heads, queries, heads, V_HEAD_DIM)
+    formula, batch_heads = Formula(f, scale_log2, inner, queries), turns * together
+    out = _at(out, batch_heads // heads, queries, heads, CONFIG.v_head_dim)
     lse = _at(lse, batch_heads, queries)
     for tile, number in _work(programs, table, tiles, side_by_side):
-        row, start, stop, *_ = tile
-        keys = max(-((start - stop) // k.rows), 1) * k.rows
-        rows = slice(row, min(row + 2 * q.rows, queries))
-        for at in range(number * bundle, min((number + 1) * bundle, batch_heads)):
-            (batch, head), count = divmod(at, heads), rows.stop - row
-            k_tile, v_tile = (x.load(batch, head // group, start, keys) for x in (k, v))
-            products = q.load(batch, head, row, count) @ k_tile.T
-            scores, _ = _scores(products, tile, edges, k.rows, scale_log2, inner)
-            before = torch.full((count,), -math.inf if sinks is None else sinks[head].item())
+        rows = slice(tile[0], min(tile[0] + 2 * q.rows // together, queries))
+        keys, first = _whole_steps(tile, k.rows, least=1), number * bundle * together
+        hidden = _hidden(tile, edges, rows, keys, k.rows)
+        for at in range(first, min(first + bundle * together, batch_heads)):
+            batch, head = divmod(at, heads)
+            k_tile, v_tile = (x.load(batch, (head - at % together) // group, keys) for x in (k, v))
+            products = q.load(batch, head, rows) @ k_tile.T
+            scores, _, factor = formula.scores(products, hidden, batch, head, rows, keys)
+            before = torch.full((len(scores),), -math.inf if sinks is None else sinks[head].item())
             before = lse[at, rows].double() if CARRY else before.double()
             total = torch.logaddexp(scores.logsumexp(1), before)
             shift = total.masked_fill(total.isneginf(), 0)
-            result = (scores - shift[:, None]).exp() @ v_tile
+            result = ((scores - shift[:, None]).exp() * factor) @ v_tile
             if CARRY:
-                carried = old.load(batch, head, row, count) if old else out[batch, rows, head]
+                carried = old.load(batch, head, rows) if old else out[batch, rows, head]
                 result += carried * (before - shift).exp()[:, None]
             out[batch, rows, head], lse[at, rows] = result, total
 
 
+def _gradients(descs, lse, delta, formula, hidden, batch, head, kv_head, queries, keys):
+    """dq, dk and dv of these queries and keys. The first two lack the scale."""
+    q, dout = (x.load(batch, head, queries) for x in descs[:2])
+    k, v = (x.load(batch, kv_head, keys) for x in descs[2:])
+    scores, slope, factor = formula.scores(q @ k.T, hidden, batch, head, queries, keys)
+    shift = lse[batch, head, queries, None]
+    p = (scores - shift.masked_fill(shift.isneginf(), torch.inf)).exp()
+    ds = p * slope * (dout @ v.T * factor - delta[batch, head, queries, None])
+    return ds @ k, ds.T @ q, (p * factor).T @ dout
+
+
 def _backward(
-    programs, q, dout, k, v, dq, dk, dv, lse, delta, scale, scale_log2, inner, table, edges, tiles,
-    queries, keys, heads, group, owners, side_by_side, wave, *, HEAD_DIM, V_HEAD_DIM, **_,
+    programs, q, dout, k, v, dq, dk, dv, lse, delta, f, scale_log2, inner, table, edges, tiles,
+    query_count, key_count, heads, group, owners, side_by_side, wave, *, CONFIG, **options,
 ):  # fmt: skip
     batches, share = programs // tiles // owners, heads // owners
-    dk, dv = _at(dk, batches, keys, owners, HEAD_DIM), _at(dv, batches, keys, owners, V_HEAD_DIM)
-    lse, delta = (_at(x, batches, heads, queries) for x in (lse, delta))
+    dk = _at(dk, batches, key_count, owners, CONFIG.head_dim)
+    dv = _at(dv, batches, key_count, owners, CONFIG.v_head_dim)
+    statistics = [_at(x, batches, heads, query_count) for x in (lse, delta)]
+    given = (q, dout, k, v), *statistics, Formula(f, scale_log2, inner, query_count)
     for tile, number in _work(programs, table, tiles, side_by_side):
-        (row, start, stop, *_), (batch, owner) = tile, divmod(number, owners)
-        count = min(-((start - stop) // q.rows) * q.rows, queries - start)
-        rows, columns = slice(row, min(row + k.rows, keys)), slice(start, start + count)
-        k_tile, v_tile = (
-            x.load(batch, owner * share // group, row, rows.stop - row) for x in (k, v)
-        )
-        dk_tile, dv_tile = torch.zeros_like(k_tile), torch.zeros_like(v_tile)
+        (batch, owner), queries = divmod(number, owners), _whole_steps(tile, q.rows)
+        queries = slice(queries.start, min(queries.stop, query_count))
+        keys = slice(tile[0], min(tile[0] + k.rows, key_count))
+        hidden, sums = _hidden(tile, edges, keys, queries, q.rows).T, [0, 0]
         for head in range(owner * share, (owner + 1) * share):
-            q_tile, dout_tile = (x.load(batch, head, start, count) for x in (q, dout))
-            scores, slope = _scores(k_tile @ q_tile.T, tile, edges, q.rows, scale_log2, inner)
-            shift = lse[batch, head, columns]
-            p = (scores - shift.masked_fill(shift.isneginf(), torch.inf)).exp()
-            ds = p * slope * (v_tile @ dout_tile.T - delta[batch, head, columns])
-            dq.all[batch, head, columns] += ds.T @ k_tile
-            dk_tile += ds @ q_tile
-            dv_tile += p @ dout_tile
-        dk[batch, rows, owner], dv[batch, rows, owner] = dk_tile * scale, dv_tile
+            place = batch, head, owner * share // group, queries, keys
+            dq_tile, *parts = _gradients(*given, hidden, *place)
+            sums = [total + part for total, part in zip(sums, parts, strict=True)]
+            if dq:
+                dq.all[batch, head, queries] += dq_tile
+        dk[batch, keys, owner], dv[batch, keys, owner] = sums[0] * f.scale, sums[1]
+
+
+def _dq(
+    programs, q, dout, k, v, dq, lse, delta, f, scale_log2, inner, table, edges, tiles, query_count,
+    _, heads, group, *, CONFIG, **options,
+):  # fmt: skip
+    batches = programs // tiles // heads
+    dq = _at(dq, batches, query_count, heads, CONFIG.head_dim)
+    statistics = [_at(x, batches, heads, query_count) for x in (lse, delta)]
+    given = (q, dout, k, v), *statistics, Formula(f, scale_log2, inner, query_count)
+    for tile, number in _work(programs, table, tiles, group):
+        (batch, head), keys = divmod(number, heads), _whole_steps(tile, k.rows)
+        queries = slice(tile[0], min(tile[0] + 2 * q.rows, query_count))
+        place = batch, head, head // group, queries, keys
+        hidden = _hidden(tile, edges, queries, keys, k.rows)
+        dq[batch, queries, head] += _gradients(*given, hidden, *place)[0]
 
 
 def _binding(stand_in):
     def argument(x, memory):
         if hasattr(x, "block_shape"):
             return Described(x, memory)
+        if isinstance(x, tuple):
+            return x._make(argument(y, memory) for y in x)
         return x.tensor(memory) if isinstance(x, Ref) else x
 
     def bind(kernel, programs, *args, **options):
@@ -130,6 +184,7 @@ def run_as_on_hopper(group, function, *args):
         "hopper": card | {"move": plain.move, "delta": plain.delta},
         "hopper.forward": card | {"bind": _binding(_forward)},
         "hopper.backward": card | {"bind": _binding(_backward)},
+        "hopper.dq": {"bind": _binding(_dq)},
         "triton.owners": card,
     }
     with contextlib.ExitStack() as stack:

@@ -64,7 +64,7 @@ def new_parts(count: int, q: Tensor, head_dim: int) -> Tensor:
 
 def choose(name: str, q: Tensor, shape: Shape, scoring: Scoring) -> Backend:
     """Each of these back ends can do what its namesake for training can."""
-    return _load(backends.candidates(name, q.device, shape, scoring, True, among=NAMES[1:])[0])
+    return _load(backends.candidates(name, q.device, shape, scoring, among=NAMES[1:])[0])
 
 
 @functools.cache

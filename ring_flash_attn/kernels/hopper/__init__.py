@@ -12,9 +12,7 @@ from .forward import forward
 __all__ = ["backward", "delta", "forward", "move", "refusal"]
 
 
-def refusal(
-    device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
-) -> str | None:
+def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:
     head_dim, v_head_dim = shape.head_dim, shape.v_head_dim
     if card(device).capability != (9, 0):
         return f"needs an sm_90 GPU, and q is on {device}"
@@ -26,10 +24,4 @@ def refusal(
         return f"needs head sizes that are multiples of 8, not {head_dim} and {v_head_dim}"
     if scoring.scale < 1e-30:  # The mask and the maximum are applied before the scale.
         return f"needs a positive scale, not {scoring.scale}"
-    if scoring.slopes is not None:
-        return "has no alibi_slopes"
-    if scoring.dropout_p:
-        return "has no dropout"
-    if deterministic:
-        return "is not deterministic"
     return None

@@ -1,13 +1,13 @@
-"""The forward. A program owns 128 queries: one warp loads, and two warpgroups compute.
+"""The forward. One warp loads, and two warpgroups compute, each for 64 queries.
 
-It does those queries for several heads in turn, so that one head's loads hide behind the end of the
-head before. `bundles.py` says for how many.
+Where heads come in groups, both have the same queries of two heads. A tile is then half as high,
+and wastes half as much at a mask's edges. A program takes several heads in turn, so that one's
+loads hide behind the end of the one before. `bundles.py` says how many.
 
-In bf16 each row's maximum is frozen as soon as every row has seen a key, which takes all rescaling
-out of the loop; bf16 has the exponent range for the larger weights. The frozen maximum is a
-real score, so nothing underflows, though a row's largest weight is then rounded like the others. A
-row that comes near overflow stores nothing, and the same program sweeps again for it with the usual
-running maximum.
+In bf16 each row's maximum is frozen between its first and last keys, which takes all rescaling out
+of most steps; bf16 has the exponent range for the larger weights. The frozen maximum is a real
+score, so nothing underflows. A row that comes near overflow stores nothing, and the same program
+sweeps again for it with the usual running maximum.
 """
 
 from typing import Any, NamedTuple
@@ -23,9 +23,28 @@ from ..interface import Operands, Scoring
 from ..launch import Launch, card
 from ..tables import Tables
 from ..triton.binding import bind
+from ..triton.scores import boosted
 from .bundles import bundles
-from .pipes import fill, make_barriers, make_pipe, release, retire_barriers, retire_pipe, take
-from .softmax import attend
+from .config import configure
+from .pipes import (
+    fill,
+    make_barriers,
+    make_pipe,
+    release,
+    retire_barriers,
+    retire_pipe,
+    take,
+)
+from .scores import (
+    Formula,
+    fill_keys,
+    formula_arguments,
+    load_seed,
+    make_mark_slots,
+    query_marks,
+    row_marks,
+)
+from .softmax import SAFE_SUM, attend
 from .tiles import (
     COMPUTE_REGISTERS,
     LAUNCH_OPTIONS,
@@ -37,51 +56,40 @@ from .tiles import (
     along_rows,
     describe,
     load_spans,
-    padded,
     row_addresses,
     store_rows,
 )
 
-_ROWS = ROWS.value
-# Below this, a sum of weights leaves `merge` the range that it needs.
-SAFE_SUM = gl.constexpr(2.0**64)
 # The kinds of sweep.
 RUNNING, FROZEN, REDO = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool) -> Launch:
-    (batch, queries, heads, head_dim), (*_, kv_heads, v_head_dim) = x.q.shape, x.v.shape
-    width, v_width = padded(head_dim), padded(v_head_dim)
-    narrow = max(width, v_width) <= 128
-    keys, batch_heads, group = 128 if narrow else 64, batch * heads, heads // kv_heads
-    table, edges, tiles = tables.work(block.spans, 2 * _ROWS, skip_idle=carry)
-    lines, slots = tables.tiling(block.spans, 2 * _ROWS).table, card(tables.device).multiprocessors
-    bundle, side_by_side = bundles(lines[:tiles], keys, batch_heads, group, slots)
+    (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
+    config = configure("forward", x, scoring)
+    keys, width, v_width, group = config.columns, config.width, config.v_width, heads // kv_heads
+    # Dropout's marks of the keys are for one head.
+    together = 2 if group % 2 == 0 and not scoring.dropout_p else 1
+    queries, turns = config.rows // together, batch * heads // together
+    table, edges, tiles = tables.work(block.spans, queries, skip_idle=carry)
+    lines, slots = tables.tiling(block.spans, queries).table, card(tables.device).multiprocessors
+    bundle, side_by_side = bundles(lines[:tiles], keys, turns, group // together, slots)
+    # Wide heads and marks leave no shared memory for the old output, which is then read directly.
+    room = not (max(width, v_width) > 128 or scoring.slopes or scoring.seed)
     return bind(
         _forward_kernel,
-        tiles * -(-batch_heads // bundle),
-        describe(x.q, _ROWS, width),
+        tiles * -(-turns // bundle),
+        describe(x.q, ROWS.value, width),
         describe(x.k, keys, width),
         describe(x.v, keys, v_width),
-        # Wide heads leave no shared memory for the old output, which is then read directly.
-        describe(x.out, _ROWS, v_width) if carry and narrow else None,
-        x.out,
-        x.lse,
-        None if carry else scoring.sinks,
-        (scoring.softcap or scoring.scale) * LOG2E.value,
-        scoring.scale / scoring.softcap if scoring.softcap else None,
-        table,
-        edges,
-        tiles,
-        queries,
-        heads,
-        group,
-        batch_heads,
-        bundle,
-        side_by_side,
-        V_HEAD_DIM=v_head_dim,
+        describe(x.out, ROWS.value, v_width) if carry and room else None,
+        *(x.out, x.lse, None if carry else scoring.sinks),
+        *formula_arguments(scoring, block, tables),
+        *(table, edges, tiles, query_count, key_count, heads, group, together, turns),
+        *(bundle, side_by_side),
         CARRY=carry,
-        FREEZE=x.q.dtype == torch.bfloat16,
+        FREEZE=x.q.dtype == torch.bfloat16 and not scoring.slopes,  # ALiBi's scores keep rising.
+        CONFIG=config,
         **LAUNCH_OPTIONS,
     )
 
@@ -96,48 +104,46 @@ class Inputs(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    """A weight is 2 ** (scale_log2 * x), where x is the product or tanh(inner * product)."""
-
     tile: Any
     steps: Any  # For each head.
     first: Any
     heads: Any
     group: Any
-    scale_log2: Any
-    inner: Any
+    together: Any  # The heads of one turn.
     edges: Any
-    query_count: Any
+    formula: Any
+    marks: Any
 
 
 class Results(NamedTuple):
     out: Any
     lse: Any
     sinks: Any
-    failed: Any  # For each row, the heads in which the frozen sweep stored nothing.
+    failed: Any  # For each row, the turns in which the frozen sweep stored nothing.
 
 
 @gluon.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
-    q_desc, k_desc, v_desc, old_desc, out, lse, sinks, scale_log2, inner, table, edges, tiles,
-    query_count, heads, group, batch_heads, bundle, side_by_side,
-    V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, FREEZE: gl.constexpr,
+    q_desc, k_desc, v_desc, old_desc, out, lse, sinks, f, scale_log2, inner, table, edges, tiles,
+    query_count, key_count, heads, group, together, turns, bundle, side_by_side,
+    CARRY: gl.constexpr, FREEZE: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
     tile, number = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     steps = gl.maximum(gl.cdiv(tile.stop - tile.start, k_desc.block_shape[2]), 1)
-    work = QueryTile(
-        tile, steps, number * bundle, heads, group, scale_log2, inner, edges, query_count
-    )
-    # A set of heads is a word, whose lowest bit stands for the program's first.
-    todo = (1 << gl.minimum(bundle, batch_heads - work.first)) - 1
+    formula = Formula(f, scale_log2, inner, load_seed(f), query_count, key_count)
+    marks = make_mark_slots(f, CONFIG, False)
+    work = QueryTile(tile, steps, number * bundle, heads, group, together, edges, formula, marks)
+    # A set of turns is a word, whose lowest bit stands for the program's first.
+    todo = (1 << gl.minimum(bundle, turns - work.first)) - 1
 
     failed = gl.allocate_shared_memory(gl.int32, [2, ROWS], SHARED_VECTOR)
     descs, results = Inputs(q_desc, k_desc, v_desc, old_desc), Results(out, lse, sinks, failed)
-    _sweep(work, todo, descs, results, V_HEAD_DIM, CARRY, FROZEN if FREEZE else RUNNING)
+    _sweep(work, todo, descs, results, CONFIG, CARRY, FROZEN if FREEZE else RUNNING)
     if FREEZE:
         FLAGS: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
         todo = gl.reduce(failed.index(0).load(FLAGS) | failed.index(1).load(FLAGS), 0, _union)
         if todo != 0:
-            _sweep(work, todo, descs, results, V_HEAD_DIM, CARRY, REDO)
+            _sweep(work, todo, descs, results, CONFIG, CARRY, REDO)
 
 
 @gluon.jit
@@ -146,29 +152,36 @@ def _union(a, b):
 
 
 @gluon.jit
-def _first_of(work, todo):
+def _head_of(work, todo, HALF: gl.constexpr):
+    """In the first turn that is left, counted through all batch rows."""
     bit = gl.inline_asm_elementwise("bfind.u32 $0, $1;", "=r,r", [todo & -todo], gl.int32, True, 1)
-    return work.first + bit
+    return (work.first + bit) * work.together + HALF * (work.together - 1)
+
+
+@gluon.jit
+def _row_of(work, HALF: gl.constexpr):
+    return work.tile.row + HALF * ROWS * (2 - work.together)
 
 
 @gluon.jit
 def _sweep(
-    work, todo, descs, results, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
+    work, todo, descs, results, CONFIG: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
 ):
     """One pass over the keys of some heads. The pipes of q and old have a slot for each half."""
     old = None if descs.old is None else make_pipe(descs.old, 1)
-    pipes = Inputs(make_pipe(descs.q, 1), make_pipe(descs.k, 2), make_pipe(descs.v, 2), old)
+    k, v = make_pipe(descs.k, 2, CONFIG.stages), make_pipe(descs.v, 2, CONFIG.stages)
+    pipes = Inputs(make_pipe(descs.q, 1), k, v, old)
     turn = make_barriers(2, 1)
     fence_async_shared()
     gl.warp_specialize(
         [
             (
                 _compute,
-                (work, todo, pipes, turn, results, gl.constexpr(0), V_HEAD_DIM, CARRY, KIND),
+                (work, todo, pipes, turn, results, CONFIG, gl.constexpr(0), CARRY, KIND),
             ),
             (
                 _compute,
-                (work, todo, pipes, turn, results, gl.constexpr(1), V_HEAD_DIM, CARRY, KIND),
+                (work, todo, pipes, turn, results, CONFIG, gl.constexpr(1), CARRY, KIND),
             ),
             (_load, (work, todo, pipes, descs)),
         ],
@@ -184,47 +197,53 @@ def _sweep(
 def _load(work, todo, pipes, descs):
     done = 0
     while todo != 0:
-        batch_head = _first_of(work, todo)
+        batch_head = _head_of(work, todo, 0)
         batch, head = batch_head // work.heads, batch_head % work.heads
-        for half in gl.static_range(2):
-            fill(pipes.q, 2 * done + half, descs.q, batch, head, work.tile.row + half * ROWS)
+        _fill_halves(pipes.q, done, descs.q, work, batch, head)
         for step in range(work.steps):
             key = work.tile.start + step * descs.k.block_shape[2]
-            fill(pipes.k, done * work.steps + step, descs.k, batch, head // work.group, key)
-            fill(pipes.v, done * work.steps + step, descs.v, batch, head // work.group, key)
+            now, kv_head = done * work.steps + step, head // work.group
+            fill_keys(pipes.k, now, descs.k, work.formula, work.marks, batch, head, kv_head, key)
+            fill(pipes.v, now, descs.v, batch, kv_head, key)
         if descs.old is not None:  # It arrives while the last tiles are computed.
-            for half in gl.static_range(2):
-                fill(
-                    pipes.old, 2 * done + half, descs.old, batch, head, work.tile.row + half * ROWS
-                )
+            _fill_halves(pipes.old, done, descs.old, work, batch, head)
         todo &= todo - 1
         done += 1
 
 
 @gluon.jit
+def _fill_halves(pipe, done, desc, work, batch, head):
+    for half in gl.static_range(2):
+        own = head + half * (work.together - 1)
+        fill(pipe, 2 * done + half, desc, batch, own, _row_of(work, half))
+
+
+@gluon.jit
 def _compute(
     work, todo, pipes, turn, results,
-    HALF: gl.constexpr, V_HEAD_DIM: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr,
+    CONFIG: gl.constexpr, HALF: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr,
 ):  # fmt: skip
     PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(pipes.k.slots.shape[1]))
-    rows = work.tile.row + HALF * ROWS + gl.arange(0, ROWS, PER_ROW)
+    rows = _row_of(work, HALF) + gl.arange(0, ROWS, PER_ROW)
     first, stop = load_spans(work.edges, rows)
     spans = (first - work.tile.start, stop - work.tile.start)
     failed = gl.zeros([ROWS], gl.int32, PER_ROW)
     if KIND == REDO:
         failed = results.failed.index(HALF).load(PER_ROW)
 
-    done = 0
+    done, query_count = 0, work.formula.query_count
     while todo != 0:
-        batch_head, live = _first_of(work, todo), rows < work.query_count
-        lse_ptr = results.lse + batch_head.to(gl.int64) * work.query_count + rows
+        batch_head, live = _head_of(work, todo, HALF), rows < query_count
+        lse_ptr = results.lse + batch_head.to(gl.int64) * query_count + rows
         old_lse = gl.full([ROWS], -INF, gl.float32, PER_ROW)
         if CARRY:
             old_lse = gl.load(lse_ptr, live, -INF)
         elif results.sinks is not None:
             old_lse = gl.maximum(old_lse, gl.load(results.sinks + batch_head % work.heads))
 
-        acc, row_max, row_sum = attend(work, pipes, turn, spans, done, HALF, KIND == FROZEN)
+        own = query_marks(work.formula, batch_head // work.heads, batch_head % work.heads, rows)
+        mine = (spans, row_marks(own))
+        acc, row_max, row_sum = attend(work, pipes, turn, mine, done, CONFIG, HALF, KIND == FROZEN)
 
         # Exactly one sweep stores each row, so a failed try never reaches the carried state.
         if KIND == FROZEN:
@@ -237,18 +256,19 @@ def _compute(
 
         new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
         gl.store(lse_ptr, lse, live)
-        tokens = (batch_head // work.heads).to(gl.int64) * work.query_count + rows
-        starts = results.out + (tokens * work.heads + batch_head % work.heads) * V_HEAD_DIM
-        acc *= along_rows(new_factor, acc)
+        tokens = (batch_head // work.heads).to(gl.int64) * query_count + rows
+        starts = results.out + (tokens * work.heads + batch_head % work.heads) * CONFIG.v_head_dim
+        acc *= along_rows(boosted(new_factor, work.formula.f), acc)
         if CARRY:
             if pipes.old is None:
-                addresses, mask = row_addresses(acc, starts, live, V_HEAD_DIM)
+                addresses, mask = row_addresses(acc, starts, live, CONFIG.v_head_dim)
                 acc += gl.load(addresses, mask) * along_rows(old_factor, acc)
             else:
                 old = take(pipes.old, 2 * done + HALF).load(acc.type.layout)
                 acc += old * along_rows(old_factor, acc)
+                fence_async_shared()  # Or TMA could overtake the loads.
                 release(pipes.old, 2 * done + HALF)
-        store_rows(acc, starts, live, V_HEAD_DIM)
+        store_rows(acc, starts, live, CONFIG.v_head_dim)
         todo &= todo - 1
         done += 1
     if KIND == FROZEN:

@@ -1,4 +1,4 @@
-"""Pipes: pairs of shared-memory slots that pass between writers and the compute warpgroups."""
+"""Pipes: shared-memory slots that pass between writers and the compute warpgroups."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from .versions import tma_load
 
 
 class Pipe(NamedTuple):
-    """Step n uses slot n & 1."""
+    """The steps use the slots in turn."""
 
     slots: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
@@ -43,9 +43,9 @@ def make_slots(desc, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def make_pipe(desc, READERS: gl.constexpr):
+def make_pipe(desc, READERS: gl.constexpr, COUNT: gl.constexpr = 2):
     """A pipe of the tiles of `desc`, for the loader to fill. READERS warpgroups read each tile."""
-    return Pipe(make_slots(desc, 2), make_barriers(2, 1), make_barriers(2, READERS))
+    return Pipe(make_slots(desc, COUNT), make_barriers(COUNT, 1), make_barriers(COUNT, READERS))
 
 
 @gluon.jit
@@ -60,16 +60,26 @@ def load(desc, batch, head, token, full, slot):
 
 
 @gluon.jit
+def slot_of(slots, step):
+    return slots.index((gl.to_tensor(step).to(gl.uint32) % slots.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def _parity(pipe, step):
+    return (gl.to_tensor(step).to(gl.uint32) // pipe.slots.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
 def claim(pipe, step):
     """Wait until the step's slot may be written. A new barrier lets a wait for parity 1 pass."""
-    mbarrier.wait(pipe.free.index(step & 1), (step >> 1 & 1) ^ 1)
-    return pipe.slots.index(step & 1)
+    mbarrier.wait(slot_of(pipe.free, step), _parity(pipe, step) ^ 1)
+    return slot_of(pipe.slots, step)
 
 
 @gluon.jit
 def fill(pipe, step, desc, batch, head, token):
     """Start loading a tile into the step's slot, once that is free."""
-    slot, full = claim(pipe, step), pipe.full.index(step & 1)
+    slot, full = claim(pipe, step), slot_of(pipe.full, step)
     mbarrier.expect(full, desc.block_type.nbytes)
     load(desc, batch, head, token, full, slot)
 
@@ -77,10 +87,10 @@ def fill(pipe, step, desc, batch, head, token):
 @gluon.jit
 def take(pipe, step):
     """Wait until the step's slot may be read."""
-    mbarrier.wait(pipe.full.index(step & 1), step >> 1 & 1)
-    return pipe.slots.index(step & 1)
+    mbarrier.wait(slot_of(pipe.full, step), _parity(pipe, step))
+    return slot_of(pipe.slots, step)
 
 
 @gluon.jit
 def release(pipe, step):
-    mbarrier.arrive(pipe.free.index(step & 1))
+    mbarrier.arrive(slot_of(pipe.free, step))

@@ -20,16 +20,12 @@ COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 
 SHARED_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+LOADER_VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @functools.cache
 def _described(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(128, columns * itemsize), 8 * itemsize, rank=4)
-
-
-def padded(head_dim: int) -> int:
-    """The width of the tiles for a head size. TMA fills the rest with zeros: there is no copy."""
-    return max(32, 1 << (head_dim - 1).bit_length())
 
 
 class _Address(int):
@@ -42,8 +38,8 @@ class _Placed:
     __slots__ = "base", "described", "shape", "strides"
     padding = "zero"
 
-    def __init__(self, described: "Descriptor", memory: Memory) -> None:
-        self.base, self.described = _Address(described.base.address(memory)), described
+    def __init__(self, described: "Descriptor", address: Any, memory: Memory) -> None:
+        self.base, self.described = _Address(address(memory)), described
         self.shape, self.strides = described.shape, described.strides
 
     def __getattr__(self, name: str) -> Any:
@@ -56,7 +52,7 @@ class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`describe` meets Triton's conditions already, and checking them is slow."""
 
-    address = property(lambda self: functools.partial(_Placed, self))
+    address = property(lambda self: functools.partial(_Placed, self, self.base.address))
 
 
 def describe(x: Ref, rows: int, columns: int) -> TensorDescriptor:
@@ -113,6 +109,13 @@ def as_operand(x, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr):
 
 
 @gluon.jit
+def round_now(x, like):
+    """`x.to(like.dtype)`, which the compiler may put off until it is short of registers."""
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32" if like.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32"
+    return gl.inline_asm_elementwise(CONVERT + " $0, $2, $1;", "=r,f,f", [x], like.dtype, False, 2)
+
+
+@gluon.jit
 def load_spans(edges, rows):
     at = edges + 2 * rows.to(gl.int64)
     return gl.load(at), gl.load(at + 1)
@@ -146,6 +149,20 @@ def opaque_zero(count):
     """0, which the compiler cannot know. What depends on it stays inside the loop over `count`,
     where lifting it out would take registers that there are not."""
     return count >> 30
+
+
+@gluon.jit
+def resident(slots, step, slot=0):
+    """A tile that stays, with its wgmma descriptors made anew in each step."""
+    return slots.index(slot + opaque_zero(step))
+
+
+@gluon.jit
+def uniform(values):
+    """A worker gets its arguments through shared memory. After a shuffle ptxas knows that all
+    threads hold the same, and keeps them in uniform registers."""
+    SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return [gl.inline_asm_elementwise(SHUFFLE, "=r,r", [x], gl.int32, False, 1) for x in values]
 
 
 @gluon.jit

@@ -81,5 +81,5 @@ def choose(dense: str, device: torch.device, shape: Shape, scoring: Scoring) -> 
     """Those that go with a dense back end. `vendor` also runs where our Triton kernels cannot."""
     names = "triton", "torch"
     name = dense if dense in names else "auto"
-    name = backends.candidates(name, device, shape, scoring, True, among=names)[0]
+    name = backends.candidates(name, device, shape, scoring, among=names)[0]
     return cast(Sparse, importlib.import_module(f".{name}", __package__))

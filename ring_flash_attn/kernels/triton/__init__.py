@@ -14,9 +14,7 @@ from .tiles import LEAST_SHARED_MEMORY
 __all__ = ["backward", "delta", "forward", "move", "refusal"]
 
 
-def refusal(
-    device: torch.device, shape: Shape, scoring: Scoring, deterministic: bool
-) -> str | None:
+def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:
     interpreted = triton.knobs.runtime.interpret
     if device.type != "cuda" and not interpreted:
         return f"needs a GPU, and q is on {device}"

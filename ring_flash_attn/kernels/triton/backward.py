@@ -7,14 +7,16 @@ every run.
 import triton
 import triton.language as tl
 
+from ...planning.limits import MAX_NARROW_HEAD_DIM
 from ...planning.spans import Block
-from ..device import INF, find_work
+from ..device import find_work
 from ..interface import Operands, Scoring
 from ..launch import Launch, in_turn
 from ..tables import Tables
+from . import stored
 from .binding import bind
 from .owners import with_owners
-from .scores import Place, boosted, dropped, features, load_spans, masked, per_query, scores_of
+from .scores import Place, boosted, dropped, features, load_spans, masked, row_statistics, scores_of
 from .tiles import configure, dot, key_kernels, load_tile, result_tile, view, zeros
 
 _DELTA_ROWS = tl.constexpr(32)
@@ -28,6 +30,8 @@ def delta(x: Operands) -> Launch:
 
 
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+    if max(x.q.shape[3], x.v.shape[3]) > MAX_NARROW_HEAD_DIM:
+        return stored.backward(x, block, scoring, tables)
     (batch, queries, heads, _), (_, keys, kv_heads, _), device = x.q.shape, x.k.shape, tables.device
     inputs = *map(view, (x.q, x.k, x.v, x.dout)), x.lse, x.delta, features(scoring, block, tables)
     counts = queries, keys, heads, heads // kv_heads
@@ -70,13 +74,6 @@ def _delta_kernel(
 
 
 @triton.jit
-def _row_statistics(lse_ptr, delta_ptr, at):
-    """An lse of +inf gives weights of 0 to rows past the end, and to those that see nothing."""
-    lse = per_query(lse_ptr, at, INF)
-    return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
-
-
-@triton.jit
 def _dq_kernel(
     q_view, k_view, v_view, dout_view, lse_ptr, delta_ptr, f, dq_ptr, table, edges, tiles,
     query_count, key_count, heads, group,
@@ -89,7 +86,7 @@ def _dq_kernel(
     q = load_tile(q_view, batch, head, rows, query_count, HEAD_DIM)
     dout = load_tile(dout_view, batch, head, rows, query_count, V_HEAD_DIM)
     own = Place(batch, head, heads, rows[:, None], query_count, tile.start, key_count)
-    lse, delta = _row_statistics(lse_ptr, delta_ptr, own)
+    lse, delta = row_statistics(lse_ptr, delta_ptr, own)
 
     dq = zeros(ROWS, HEAD_DIM)
     for start in range(tile.start, tile.stop, COLUMNS):
@@ -131,7 +128,7 @@ def _dkdv_kernel(
             at = Place(batch, head, heads, queries[None, :], query_count, rows[:, None], key_count)
             q = load_tile(q_view, batch, at.head, queries, tile.stop, HEAD_DIM)
             dout = load_tile(dout_view, batch, at.head, queries, tile.stop, V_HEAD_DIM)
-            lse, delta = _row_statistics(lse_ptr, delta_ptr, at)
+            lse, delta = row_statistics(lse_ptr, delta_ptr, at)
             scores, slope = scores_of(dot(k, tl.trans(q)), f, at)
             weights = tl.exp(masked(scores, tile, start, COLUMNS, at.queries, first, stop) - lse)
             dweights = boosted(dropped(dot(v, tl.trans(dout)), f, at), f)

@@ -10,12 +10,9 @@ import triton.language as tl
 
 from ...planning.spans import Block
 from .. import dropout
-from ..device import INF
+from ..device import INF, KEY_SALT, QUERY_SALT, hashed, kept
 from ..interface import Scoring
 from ..tables import Tables
-
-_QUERY_SALT, _KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
-_SPARE_BITS = tl.constexpr(32 - dropout.RESOLUTION)
 
 
 class Features(NamedTuple):
@@ -99,12 +96,21 @@ def per_query(pointer, at, other):
 
 
 @triton.jit
+def row_statistics(lse_ptr, delta_ptr, at):
+    """An lse of +inf gives weights of 0 to rows past the end, and to those that see nothing."""
+    lse = per_query(lse_ptr, at, INF)
+    return tl.where(lse == -INF, INF, lse), per_query(delta_ptr, at, 0.0)
+
+
+@triton.jit
 def dropped(x, f, at):
     """`x` under the mask of `dropout.kept`."""
     if f.seed is not None:
         query, key = _global_indices(f.query_index, f, at)
-        bits = _mix(_hashed(f, at, _QUERY_SALT, query) ^ _hashed(f, at, _KEY_SALT, key))
-        x = tl.where(bits >> _SPARE_BITS >= tl.cast(f.threshold, tl.uint32), x, 0.0)
+        seed, head = tl.load(f.seed), at.head + f.first_head
+        query_word = hashed(seed, QUERY_SALT, at.batch, head, query)
+        key_word = hashed(seed, KEY_SALT, at.batch, head, key)
+        x = tl.where(kept(query_word, key_word, f.threshold), x, 0.0)
     return x
 
 
@@ -120,23 +126,6 @@ def boosted(x, f):
 def _global_indices(queries, f, at):
     query = tl.load(queries + at.queries, at.queries < at.query_count, 0)
     return query, tl.load(f.key_index + at.keys, at.keys < at.key_count, 0)
-
-
-@triton.jit
-def _hashed(f, at, SALT: tl.constexpr, token):
-    seed = tl.load(f.seed)
-    state = _mix(seed.to(tl.uint32) + SALT)
-    state = _mix(state + (seed >> 32).to(tl.uint32))
-    state = _mix(state + at.batch.to(tl.uint32))
-    state = _mix(state + tl.cast(at.head, tl.uint32) + tl.cast(f.first_head, tl.uint32))
-    return _mix(state + token.to(tl.uint32))
-
-
-@triton.jit
-def _mix(x):
-    x = (x ^ x >> 16) * 0x85EBCA6B
-    x = (x ^ x >> 13) * 0xC2B2AE35
-    return x ^ x >> 16
 
 
 @triton.jit

@@ -24,26 +24,24 @@ _HALF = {
         64: Config(128, 64, 4, 3), 128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2),
         512: Config(32, 16, 8, 2),
     },
-    "dq": {
-        64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2),
-        512: Config(16, 16, 8, 1),
-    },
-    "dkdv": {
-        64: Config(128, 32, 4, 3), 128: Config(64, 32, 4, 2), 256: Config(32, 32, 8, 2),
-        512: Config(16, 16, 8, 1),
-    },
+    "dq": {64: Config(128, 64, 8, 3), 128: Config(64, 64, 4, 2), 256: Config(32, 32, 4, 2)},
+    "dkdv": {64: Config(128, 32, 4, 3), 128: Config(64, 32, 4, 2), 256: Config(32, 32, 8, 2)},
+    "weights": {512: Config(128, 64, 8, 3)},
+    "product": {512: Config(128, 128, 8, 2)},
 }  # fmt: skip
 # For cards with 160 KiB or more: sm_80, sm_90 and sm_100.
 _HALF_ROOMY = {
     "forward": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2), 512: Config(32, 32, 8, 2)},
-    "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2), 512: Config(32, 16, 8, 2)},
-    "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2), 512: Config(16, 32, 8, 1)},
+    "dq": {128: Config(128, 64, 8, 2), 256: Config(64, 32, 4, 2)},
+    "dkdv": {128: Config(128, 32, 8, 3), 256: Config(64, 32, 8, 2)},
 }
 _HALF_SM_90 = {
-    "forward": {256: Config(128, 64, 8, 2)},
+    "forward": {256: Config(128, 64, 8, 2), 512: Config(64, 64, 8, 1)},
     "dq": {128: Config(128, 64, 8, 3), 256: Config(128, 32, 8, 2)},
-    "dk": {256: Config(128, 32, 8, 2), 512: Config(64, 16, 8, 2)},
-    "dv": {256: Config(128, 64, 8, 2), 512: Config(64, 32, 8, 2)},
+    "dk": {256: Config(128, 32, 8, 2)},
+    "dv": {256: Config(128, 64, 8, 2)},
+    "weights": {512: Config(128, 128, 8, 4)},
+    "product": {512: Config(128, 256, 8, 4)},
 }
 # From 64 rows on, fp32 tiles spill before sm_90, and outgrow the tensor memory of sm_100.
 _SINGLE = {64: Config(16, 64, 4, 1), 128: Config(16, 64, 4, 1), 256: Config(16, 32, 4, 1)}
@@ -80,7 +78,7 @@ def configure(
     if gpu.capability == (9, 0):
         config = (_SINGLE_SM_90 if single else _HALF_SM_90).get(kernel, {}).get(width)
     if not config and not single and gpu.shared_memory >= 160 * 1024:
-        config = _HALF_ROOMY[kernel].get(width)
+        config = _HALF_ROOMY.get(kernel, {}).get(width)
     config = config or (_SINGLE if single else _HALF[kernel])[width]
     return config, {
         "ROWS": config.rows,
@@ -110,13 +108,17 @@ def view(x: Tensor | Ref) -> View:
 
 
 @triton.jit
+def vectors_of(x, batch, head, tokens):
+    start = x.pointer.to(tl.pointer_type(tl.int8))
+    start += batch.to(tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head
+    return tl.multiple_of((start + tokens.to(tl.int64) * x.token).to(x.pointer.dtype), 16)
+
+
+@triton.jit
 def load_tile(x, batch, head, tokens, count, HEAD_DIM: tl.constexpr):
     """[tokens, SIZE rounded up], with zeros past `count` tokens and past SIZE."""
     columns = _columns(HEAD_DIM)[None, :]
-    start = x.pointer.to(tl.pointer_type(tl.int8))
-    start += batch.to(tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head
-    vectors = (start + tokens.to(tl.int64) * x.token).to(x.pointer.dtype)
-    vectors = tl.multiple_of(vectors, 16)
+    vectors = vectors_of(x, batch, head, tokens)
     return tl.load(
         vectors[:, None] + columns, (tokens < count)[:, None] & (columns < HEAD_DIM), 0.0
     )

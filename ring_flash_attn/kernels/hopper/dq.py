@@ -1,0 +1,172 @@
+"""dQ in a pass of its own. As in the forward, a program owns 128 queries, of one head.
+
+That computes P and dP a second time, but every result has one owner: the bits are the same on every
+run, and no program waits for another. For wide heads it is also faster than adding up dQ in L2.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from ...planning.spans import Block
+from ..device import INF, Tile, find_work
+from ..interface import Operands, Scoring
+from ..launch import Launch
+from ..tables import Tables
+from ..triton.binding import bind
+from .config import configure
+from .pipes import fill, make_pipe, release, take
+from .products import add_product, empty_sums, hold, start_scores
+from .scores import (
+    Formula,
+    capped,
+    column_marks,
+    fill_keys,
+    formula_arguments,
+    load_seed,
+    make_mark_slots,
+    query_marks,
+    row_marks,
+    score_gradient,
+    shift_of,
+    times_derivative,
+    weights,
+)
+from .tiles import (
+    COMPUTE_REGISTERS,
+    LAUNCH_OPTIONS,
+    LOADER_REGISTERS,
+    ROWS,
+    accumulator,
+    describe,
+    load_spans,
+    masked,
+    resident,
+    row_addresses,
+    uniform,
+)
+
+
+def query_gradients(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+    (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
+    config = configure("dq", x, scoring)
+    queries, keys, width, v_width = config.rows, config.columns, config.width, config.v_width
+    table, edges, tiles = tables.work(block.spans, queries, skip_idle=True)
+    return bind(
+        _dq_kernel,
+        tiles * batch * heads,
+        describe(x.q, ROWS.value, width),
+        describe(x.dout, ROWS.value, v_width),
+        describe(x.k, keys, width),
+        describe(x.v, keys, v_width),
+        *(x.dq, x.lse, x.delta),
+        *formula_arguments(scoring, block, tables),
+        *(table, edges, tiles, query_count, key_count, heads, heads // kv_heads),
+        CONFIG=config,
+        **LAUNCH_OPTIONS,
+    )
+
+
+class Inputs(NamedTuple):
+    """A descriptor, or a pipe, for each. Those of q and dout have a slot for each half."""
+
+    q: Any
+    dout: Any
+    k: Any
+    v: Any
+
+
+class QueryTile(NamedTuple):
+    tile: Any
+    edges: Any
+    formula: Any
+    marks: Any
+    batch: Any
+    head: Any
+    heads: Any
+
+
+@gluon.jit
+def _dq_kernel(
+    q_desc, dout_desc, k_desc, v_desc, dq, lse, delta, f, scale_log2, inner, table, edges, tiles,
+    query_count, key_count, heads, group,
+    CONFIG: gl.constexpr,
+):  # fmt: skip
+    tile, batch_head = find_work(table, tiles, gl.num_programs(0) // tiles, gl.maximum(group, 4))
+    formula = Formula(f, scale_log2, inner, load_seed(f), query_count, key_count)
+    marks = make_mark_slots(f, CONFIG, False)
+    batch, head = batch_head // heads, batch_head % heads
+    work = QueryTile(tile, edges, formula, marks, batch, head, heads)
+    # V is free early in a step, so at the widest one slot has to do.
+    V_SLOTS: gl.constexpr = 1 if CONFIG.width + CONFIG.v_width == 512 else 2
+    pipes = Inputs(
+        make_pipe(q_desc, 1), make_pipe(dout_desc, 1), make_pipe(k_desc, 2),
+        make_pipe(v_desc, 2, V_SLOTS),
+    )  # fmt: skip
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_compute, (work, pipes, dq, lse, delta, CONFIG, gl.constexpr(0))),
+            (_compute, (work, pipes, dq, lse, delta, CONFIG, gl.constexpr(1))),
+            (
+                _load,
+                (work, head // group, pipes, Inputs(q_desc, dout_desc, k_desc, v_desc), CONFIG),
+            ),
+        ],
+        [4, 1],
+        [COMPUTE_REGISTERS, LOADER_REGISTERS],
+    )
+
+
+@gluon.jit
+def _load(work, kv_head, pipes, descs, CONFIG: gl.constexpr):
+    tile, batch, head = work.tile, work.batch, work.head
+    for half in gl.static_range(2):
+        fill(pipes.q, half, descs.q, batch, head, tile.row + half * ROWS)
+        fill(pipes.dout, half, descs.dout, batch, head, tile.row + half * ROWS)
+    for step in range(gl.cdiv(tile.stop - tile.start, CONFIG.columns)):
+        key = tile.start + step * CONFIG.columns
+        fill_keys(pipes.k, step, descs.k, work.formula, work.marks, batch, head, kv_head, key)
+        fill(pipes.v, step, descs.v, batch, kv_head, key)
+
+
+@gluon.jit
+def _compute(work, pipes, dq_ptr, lse_ptr, delta_ptr, CONFIG: gl.constexpr, HALF: gl.constexpr):
+    tile, formula = Tile(*uniform(work.tile)), work.formula
+    rows = (
+        tile.row + HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(CONFIG.columns)))
+    )
+    first, stop = load_spans(work.edges, rows)
+    live = rows < formula.query_count
+    at = (work.batch * work.heads + work.head).to(gl.int64) * formula.query_count + rows
+    shift = shift_of(gl.load(lse_ptr + at, live, -INF))[:, None]
+    delta = gl.load(delta_ptr + at, live, 0.0)[:, None]
+    own = row_marks(query_marks(formula, work.batch, work.head, rows))
+
+    held = hold(take(pipes.q, HALF), CONFIG.used, CONFIG.held, CONFIG.columns)
+    take(pipes.dout, HALF)
+    dq = empty_sums(CONFIG.used)
+    for step in range(gl.cdiv(tile.stop - tile.start, CONFIG.columns)):
+        q, dout = resident(pipes.q.slots, step, HALF), resident(pipes.dout.slots, step, HALF)
+        k, key = take(pipes.k, step), tile.start + step * CONFIG.columns
+        s = start_scores(held, q, k, CONFIG.used, CONFIG.held)
+        dp = start_scores((), dout, take(pipes.v, step), CONFIG.v_width, 0)
+        s = capped(warpgroup_mma_wait(1, deps=[s]), formula)
+        if (key < tile.clear_start) | (key > tile.clear_stop - CONFIG.columns):
+            s = masked(s, first - key, stop - key)
+        if tile.row >= 0:  # See `softmax._step`.
+            p = weights(s, formula, own, column_marks(work.marks, step, s), shift)
+            s = times_derivative(p, s, formula)
+        dp = warpgroup_mma_wait(0, deps=[dp])
+        release(pipes.v, step)
+        dq = add_product(dq, score_gradient(s, dp, delta, formula), k)
+        release(pipes.k, step)
+
+    WIDTH: gl.constexpr = dq[0].shape[1]
+    vectors = (work.batch.to(gl.int64) * formula.query_count + rows) * work.heads + work.head
+    for n in gl.static_range(len(dq)):
+        starts = dq_ptr + vectors * CONFIG.head_dim + n * WIDTH
+        addresses, mask = row_addresses(dq[n], starts, live, CONFIG.head_dim - n * WIDTH)
+        gl.store(addresses, gl.load(addresses, mask) + dq[n], mask)
