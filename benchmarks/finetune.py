@@ -67,8 +67,14 @@ class Bench:
         return self._race(losses, list(model.parameters()))
 
     def prefixes(self) -> dict[str, float]:
-        """A step of 4 layers like Qwen3-1.7B's on a prompt of 32K and 8 answers of 4K, replayed."""
-        model, group = self._model(QWEN3_1_7B, 4)
+        """A checkpointed step on a prompt of 32K and 8 answers of 4K, replayed."""
+        models = {"Qwen3-1.7B": (QWEN3_1_7B, 28), "8 layers of Llama 3 8B": (LLAMA3_8B, 8)}
+        found = {name: self._prefixes(*x) for name, x in models.items()}
+        return {f"{name}, {what}": x for name, each in found.items() for what, x in each.items()}
+
+    def _prefixes(self, shape: Any, layers: int) -> dict[str, float]:
+        model, group = self._model(shape, 2 if self.args.tiny else layers)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
         ids = torch.cat([self._ids(1, 32).expand(8, -1), self._ids(8, 4)], 1)
         labels = ids.where(torch.arange(36 * self.k) >= 32 * self.k, -100)
 
@@ -81,8 +87,11 @@ class Bench:
         return self._race(losses, list(model.parameters()))
 
     def hybrid(self) -> dict[str, float]:
-        """A step of 4 layers like Qwen3.5-9B's on 256K tokens, replayed. Install fla first."""
-        model, _ = self._model(QWEN3_5_9B, 4, kind=HYBRID)
+        """4 layers like Qwen3.5-9B's, with no head to speak of, on 256K tokens, replayed.
+
+        Install flash-linear-attention first, which needs Triton 3.7.1 or later on Hopper.
+        """
+        model, group = self._model(QWEN3_5_9B | {"vocab_size": TINY["vocab_size"]}, 4, kind=HYBRID)
         ids, half = self._ids(1, 256).to(self.device), 128 * self.k
 
         def untraded(trade: Trade, sizes: Any, to_heads: bool, given: Any) -> list[torch.Tensor]:
@@ -99,9 +108,10 @@ class Bench:
         results = {f"GiB at {name}": self._gibibytes(x) for name, x in steps.items()}
         exchange, kept = Trade.exchange, {}
         whole = timing.milliseconds(steps["256K"], 0, 0)
+        group.links = Links(0)  # Attention's transfers then take no time either.
         with mock.patch.object(Trade, "exchange", untraded):
             rest = timing.milliseconds(steps["256K"], 0, 0)
-        return results | {"ms": whole, "share of it in trades": 1 - rest / whole}
+        return results | {"ms": whole, "share of it in trades and transfers": 1 - rest / whole}
 
     def longest(self) -> dict[str, float]:
         """A model like Llama 3 8B with FSDP2, AdamW and checkpointing, on 80 GB cards, replayed."""

@@ -9,6 +9,7 @@ import argparse
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from itertools import accumulate, product
 from typing import Any
 
@@ -34,11 +35,13 @@ SHAPE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 12
 HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8}
 
 
-def steps(model: torch.nn.Module, links: Links, tokens: int, layout: str) -> list[float]:
+def steps(
+    model: torch.nn.Module, links: Links, tokens: int, layout: str, seeds: Iterable[int] = SEEDS
+) -> list[float]:
     """Milliseconds for each pack. A new group has no plans."""
     group, times = Replay(RANK, WORLD, links), []
     parallelize(model, group)
-    for seed in SEEDS:
+    for seed in seeds:
         boundaries = [0, *accumulate(lognormal_pack(tokens, seed, 2 * WORLD))]
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -97,15 +100,16 @@ def main() -> None:
     cases = list(product((2**15, 2**16), ("zigzag", "balanced")))
     print(note := f"Rank {RANK} of {WORLD}, replayed, with links of {args.link:g} GB/s.")
     print(timing.describe_machine(), end="\n\n")
-    print("| tokens | layout | ms a step | in kernels | busy | ms with attention left out |")
-    print("|--:|---|--:|--:|--:|--:|")
+    print("| tokens | layout | ms a step | in kernels | busy | if planned | without attention |")
+    print("|--:|---|--:|--:|--:|--:|--:|")
     samples = {case: [steps(model, links, *case) for _ in range(1 + args.rounds)] for case in cases}
     floors, results = {tokens: without_attention(model, tokens) for tokens, _ in cases}, {}
+    planned = {case: steps(model, links, *case, sorted([*SEEDS] * 2))[1::2] for case in cases}
     for case in cases:  # Last, because launches stay slower once the profiler has run.
         ms, kernels = np.median(samples[case][1:], axis=0).mean(), busy(model, links, *case)
         results[f"{case[0] // 1024}K, {case[1]}"] = 100 * kernels / ms
         cells = f"{case[0]:,}", case[1], f"{ms:.1f}", f"{kernels:.1f}", f"{kernels / ms:.1%}"
-        print(f"| {' | '.join(cells)} | {floors[case[0]]:.1f} |")
+        print(f"| {' | '.join(cells)} | {np.mean(planned[case]):.1f} | {floors[case[0]]:.1f} |")
     timing.save(args.json, results, note=note)
     plots.draw(
         args.plot, [plots.Panel("The GPU is busy for", "% of a step", {"ours": results})], note

@@ -40,7 +40,8 @@ def inputs(row: Row) -> list[Tensor]:
     generator = torch.Generator(DEVICE).manual_seed(0)
     draw = partial(torch.randn, generator=generator, device=DEVICE, dtype=row.dtype)
     counts = row.heads, row.kv_heads, row.kv_heads, row.heads
-    return [draw(row.batch, row.tokens, heads, row.size) for heads in counts]
+    sizes = (row.size,) * 2 + (row.v_size or row.size,) * 2
+    return [draw(row.batch, row.tokens, *vector) for vector in zip(counts, sizes, strict=True)]
 
 
 def own_backend(row: Row) -> str:
@@ -48,7 +49,7 @@ def own_backend(row: Row) -> str:
     if DEVICE == "cpu":
         return "torch"
     hopper = torch.cuda.get_device_capability() == (9, 0) and row.dtype.itemsize == 2
-    return "hopper" if hopper else "triton"
+    return "hopper" if hopper and row.size <= 256 else "triton"
 
 
 def takes_part(name: str, row: Row) -> bool:
@@ -89,7 +90,9 @@ def enter(name: str, row: Row, tensors: list[Tensor], head_major: bool = False) 
         tensors = [x[0] for x in tensors]
     *qkv, dout = (x.detach() for x in tensors)
     step = partial(_function(name, row), *(x.requires_grad_(row.backward) for x in qkv))
-    if row.backward:
+    if row.with_forward:
+        step = partial(lambda forward: torch.autograd.grad(forward(), qkv, dout), step)
+    elif row.backward:
         step = partial(torch.autograd.grad, step(), qkv, dout, retain_graph=True)
 
     def results() -> dict[str, Tensor]:

@@ -22,7 +22,9 @@ class Row(NamedTuple):
     kv_heads: int = KV_HEADS
     size: int = SIZE
     causal: bool = False
-    backward: bool = False  # Alone, without its forward.
+    backward: bool = False  # Alone, unless `with_forward`.
+    with_forward: bool = False
+    v_size: int = 0  # If it is not `size`.
 
     @property
     def tokens(self) -> int:
@@ -32,12 +34,14 @@ class Row(NamedTuple):
     def flop(self) -> float:
         full = 4 * self.size * self.heads * sum(n * n for n in self.lengths)
         forward = forward_flop(self.lengths, self.heads, self.size) if self.causal else full
-        return self.batch * forward * (2.5 if self.backward else 1)
+        passes = 2.5 + self.with_forward if self.backward else 1
+        return self.batch * forward * passes * (1 + (self.v_size or self.size) / self.size) / 2
 
     @property
     def name(self) -> str:
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        return f"({self.batch}, {self.tokens}, {heads}, {self.size})" + " causal" * self.causal
+        size = f"{self.size}/{self.v_size}" if self.v_size else self.size
+        return f"({self.batch}, {self.tokens}, {heads}, {size})" + " causal" * self.causal
 
 
 class Table(NamedTuple):
@@ -62,6 +66,12 @@ def _models(dtype: torch.dtype) -> list[Row]:
     return [Row((n,), dtype, batch, 16, 16, size, backward=True) for batch, n, size in shapes]
 
 
+def _wide(size: int, v_size: int, rival: str, target: float) -> Table:
+    row = Row((16384,), BF16, 1, 16, 16, size, True, True, with_forward=True, v_size=v_size)
+    title = f"Forward plus backward, bf16, heads of {size}"
+    return Table(title, [row], rival, target, contestants=(OURS, rival))
+
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 _DOCUMENTS = tuple(random.Random(0).choices(range(50, 1001), k=64))
 _SHORT = [Row((1024,), FP16, 32, n, n, size) for size in (32, 64, 128) for n in (4, 8, 16, 32)]
@@ -76,8 +86,11 @@ TABLES = {
         "Forward, bf16, 64 documents of 50 to 1,000 tokens",
         [Row(_DOCUMENTS, BF16, causal=True)],
         FLASH_3,
-        1.0,
+        1.05,
     ),
+    "192": _wide(192, 128, CUDNN, 1.05),
+    "256": _wide(256, 0, CUDNN, 1.25),
+    "512": _wide(512, 0, EFFICIENT, 6.0),
     "short": Table("Forward, fp16, 1,024 tokens", _SHORT, CUDNN, 1.0),
     "models": Table("Backward, fp16, models' shapes", _models(FP16), CUDNN, 1.0, beats=FLASH_2),
     "models-fp32": Table("Backward, fp32, models' shapes", _models(FP32), EFFICIENT, 1.0),
