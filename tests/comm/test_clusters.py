@@ -227,6 +227,52 @@ def test_two_hosts_whose_names_lead_nowhere(two_hosts, variables):
             rank.kill()
 
 
+def under_torchrun(script, *flags):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += [*flags, "--no-python", sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and done.stdout.count("compared") == 2, done.stderr[-3000:]
+
+
+@pytest.mark.gpu
+def test_a_mesh_that_nccl_has_split_off_is_compared():
+    under_torchrun("""
+import warnings
+import torch.distributed as dist
+from ring_flash_attn.cli.launch import _claim_device
+from tests.comm.test_clusters import assert_compared
+
+dist.init_process_group("nccl", device_id=_claim_device())
+dist.new_group([0])
+warnings.simplefilter("error", RuntimeWarning)
+mesh = dist.init_device_mesh("cuda", (1, 2), mesh_dim_names=("dp", "cp"))
+assert_compared(mesh.get_group("cp"))
+print("compared")
+dist.destroy_process_group()
+""")
+
+
+@pytest.mark.gpu  # gloo itself trips over the keys of the run before.
+def test_torchrun_may_restart_ranks_of_which_one_waited_for_a_dead_one():
+    script = """
+import os, time, warnings
+import torch.distributed as dist
+from ring_flash_attn.cli.launch import _claim_device
+from tests.comm.test_clusters import assert_compared
+
+_claim_device()
+dist.init_process_group("nccl")
+if (os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_rank()) == ("0", 1):
+    time.sleep(6)
+    os._exit(1)
+warnings.simplefilter("error", RuntimeWarning)
+assert_compared(dist.group.WORLD)
+print("compared")
+dist.destroy_process_group()
+"""
+    under_torchrun(script, "--max-restarts=1")
+
+
 def one_of_many(rank, size, folder, results):
     """On a fake group, since gloo's own mesh would take most of the time."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401
