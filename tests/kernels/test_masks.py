@@ -38,6 +38,7 @@ def test_the_last_query_lines_up_with_the_last_key(target, causal):
 def test_layers_give_the_same_bits_when_deterministic(target):
     if target.case.device == "cpu":
         pytest.skip("only a GPU has races")
-    case = target.case.but(lengths=(1900,), mask=tree(100), world=2, backend=target.or_auto)
+    backend = "auto" if target.case.backend == "vendor" else target.case.backend
+    case = target.case.but(lengths=(1900,), mask=tree(100), world=2, backend=backend)
     first, second = (run(case.but(deterministic=True), target.pool) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
