@@ -222,5 +222,14 @@ def test_stored_weights_are_right_over_many_squares(gloo, changes):
     check(case.but(**changes), gloo.through(in_small_squares))
 
 
+@pytest.mark.sweep
+def test_a_stored_tile_that_sees_nothing_loads_nothing():
+    """Such a load is out of bounds, and yet changes no result."""
+    kernels = offline.compile_step("triton", 512, 512, BF16)
+    products = [x.asm["llir"] for x in kernels if x.name == "_product_kernel"]
+    copies = [line for ir in products for line in ir.splitlines() if "cp.async.cg" in line]
+    assert copies and not [line for line in copies if "i32 16)" in line]
+
+
 def test_wide_heads_are_right_with_a_kernel_each_for_dk_and_dv(gloo):
     check(Case(backend="triton", dtype=FP32, world=2, size=136, v_size=24, dropout_p=0.2), gloo)

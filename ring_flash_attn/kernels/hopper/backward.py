@@ -48,7 +48,7 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
     config = configure("backward", x, scoring)
     keys, queries, width, v_width = config.rows, config.columns, config.width, config.v_width
-    one_pass = not (config.wide or scoring.deterministic)
+    one_pass = not (config.shares_keys or scoring.deterministic)
     dq_tile = queries // 2 if width == 64 else queries, ROWS.value
 
     table, edges, tiles = tables.work(block.spans.transposed, keys, skip_idle=False)
@@ -119,11 +119,10 @@ def _backward_kernel(
     batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
     walk = plan_walk(tile, batch, owner * share, share, wave, CONFIG.columns)
 
-    exchange = (
-        wide.make_exchange(CONFIG.columns)
-        if CONFIG.wide
-        else narrow.make_exchange(q_desc, dq_desc, CONFIG)
-    )
+    if CONFIG.shares_keys:
+        exchange = wide.make_exchange(CONFIG.columns)
+    else:
+        exchange = narrow.make_exchange(q_desc, dq_desc, CONFIG)
     shared = Shared(
         k=make_slots(k_desc, 1),
         v=make_slots(v_desc, 1),
@@ -154,7 +153,7 @@ def _backward_kernel(
 
 @gluon.jit
 def _compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: gl.constexpr):
-    if CONFIG.wide:
+    if CONFIG.shares_keys:
         wide.compute(work, walk, shared, exchange, results, CONFIG, HALF)
     else:
         narrow.compute(work, walk, shared, exchange, results, CONFIG, HALF)
@@ -164,6 +163,7 @@ def _compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: 
 def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
     q_desc, dout_desc, k_desc, v_desc = descs
     lse_ptr, delta_ptr = statistics
+    WITH_Q: gl.constexpr = 0 if CONFIG.shares_keys else dout_desc.block_type.nbytes
     mbarrier.expect(shared.kv_full, k_desc.block_type.nbytes + v_desc.block_type.nbytes)
     load(k_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, shared.k.index(0))
     load(v_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, shared.v.index(0))
@@ -177,7 +177,7 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
         marks = query_marks(work.formula, walk.batch, head, rows)
 
         # Wide tiles take long to arrive, so there dout, which is free first, has its own barriers.
-        if CONFIG.wide:
+        if CONFIG.shares_keys:
             fill(shared.dout, step, dout_desc, walk.batch, head, query)
         q_slot = claim(shared.q, step)
         slot_of(shared.shift, step).store(shift_of(lse))
@@ -185,10 +185,8 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
         store_marks(shared.marks, step, marks)
         sync_threads()
         full = slot_of(shared.q.full, step)
-        mbarrier.expect(
-            full, q_desc.block_type.nbytes + dout_desc.block_type.nbytes * (not CONFIG.wide)
-        )
+        mbarrier.expect(full, q_desc.block_type.nbytes + WITH_Q)
         load(q_desc, walk.batch, head, query, full, q_slot)
-        if not CONFIG.wide:
+        if not CONFIG.shares_keys:
             load(dout_desc, walk.batch, head, query, full, slot_of(shared.dout.slots, step))
         query, head = advance(walk, query, head)

@@ -25,7 +25,7 @@ class Config:
     stages: int = 2  # The steps whose tiles lie in shared memory at once.
 
     @property
-    def wide(self) -> bool:
+    def shares_keys(self) -> bool:
         """Whether dK and dV outgrow the registers of one warpgroup."""
         return self.rows == 64
 

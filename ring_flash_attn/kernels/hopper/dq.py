@@ -102,18 +102,16 @@ def _dq_kernel(
     # V is free early in a step, so at the widest one slot has to do.
     V_SLOTS: gl.constexpr = 1 if CONFIG.width + CONFIG.v_width == 512 else 2
     pipes = Inputs(
-        make_pipe(q_desc, 1), make_pipe(dout_desc, 1), make_pipe(k_desc, 2),
+        make_pipe(q_desc, 1), make_pipe(dout_desc, 1), make_pipe(k_desc, 2, CONFIG.stages),
         make_pipe(v_desc, 2, V_SLOTS),
     )  # fmt: skip
+    descs = Inputs(q_desc, dout_desc, k_desc, v_desc)
     fence_async_shared()
     gl.warp_specialize(
         [
             (_compute, (work, pipes, dq, lse, delta, CONFIG, gl.constexpr(0))),
             (_compute, (work, pipes, dq, lse, delta, CONFIG, gl.constexpr(1))),
-            (
-                _load,
-                (work, head // group, pipes, Inputs(q_desc, dout_desc, k_desc, v_desc), CONFIG),
-            ),
+            (_load, (work, head // group, pipes, descs, CONFIG)),
         ],
         [4, 1],
         [COMPUTE_REGISTERS, LOADER_REGISTERS],
@@ -135,9 +133,8 @@ def _load(work, kv_head, pipes, descs, CONFIG: gl.constexpr):
 @gluon.jit
 def _compute(work, pipes, dq_ptr, lse_ptr, delta_ptr, CONFIG: gl.constexpr, HALF: gl.constexpr):
     tile, formula = Tile(*uniform(work.tile)), work.formula
-    rows = (
-        tile.row + HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(CONFIG.columns)))
-    )
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(CONFIG.columns))
+    rows = tile.row + HALF * ROWS + gl.arange(0, ROWS, PER_ROW)
     first, stop = load_spans(work.edges, rows)
     live = rows < formula.query_count
     at = (work.batch * work.heads + work.head).to(gl.int64) * formula.query_count + rows

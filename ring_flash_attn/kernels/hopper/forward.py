@@ -171,18 +171,12 @@ def _sweep(
     old = None if descs.old is None else make_pipe(descs.old, 1)
     k, v = make_pipe(descs.k, 2, CONFIG.stages), make_pipe(descs.v, 2, CONFIG.stages)
     pipes = Inputs(make_pipe(descs.q, 1), k, v, old)
-    turn = make_barriers(2, 1)
+    baton = make_barriers(2, 1)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (
-                _compute,
-                (work, todo, pipes, turn, results, CONFIG, gl.constexpr(0), CARRY, KIND),
-            ),
-            (
-                _compute,
-                (work, todo, pipes, turn, results, CONFIG, gl.constexpr(1), CARRY, KIND),
-            ),
+            (_compute, (work, todo, pipes, baton, results, CONFIG, gl.constexpr(0), CARRY, KIND)),
+            (_compute, (work, todo, pipes, baton, results, CONFIG, gl.constexpr(1), CARRY, KIND)),
             (_load, (work, todo, pipes, descs)),
         ],
         [4, 1],
@@ -190,7 +184,7 @@ def _sweep(
     )
     for i in gl.static_range(3 if descs.old is None else 4):
         retire_pipe(pipes[i])
-    retire_barriers(turn)
+    retire_barriers(baton)
 
 
 @gluon.jit
@@ -220,7 +214,7 @@ def _fill_halves(pipe, done, desc, work, batch, head):
 
 @gluon.jit
 def _compute(
-    work, todo, pipes, turn, results,
+    work, todo, pipes, baton, results,
     CONFIG: gl.constexpr, HALF: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr,
 ):  # fmt: skip
     PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(pipes.k.slots.shape[1]))
@@ -243,7 +237,7 @@ def _compute(
 
         own = query_marks(work.formula, batch_head // work.heads, batch_head % work.heads, rows)
         mine = (spans, row_marks(own))
-        acc, row_max, row_sum = attend(work, pipes, turn, mine, done, CONFIG, HALF, KIND == FROZEN)
+        acc, row_max, row_sum = attend(work, pipes, baton, mine, done, CONFIG, HALF, KIND == FROZEN)
 
         # Exactly one sweep stores each row, so a failed try never reaches the carried state.
         if KIND == FROZEN:

@@ -11,7 +11,7 @@ from .tiles import load_spans, masked, opaque_zero, store_rows
 
 @gluon.jit
 def weigh(s, work, tile, shared, keys, places, at):
-    """P transposed, and that times the cap's derivative."""
+    """P transposed, and the factor of dP in dS: P times the cap's derivative."""
     formula = work.formula
     step, batch, head, query = at
     s = capped(s, formula)

@@ -1,4 +1,4 @@
-"""The backward's warpgroups for heads up to 192 and 128 wide: each has 64 of a program's 128 keys.
+"""The backward's warpgroups, where each has the registers for both dK and dV of 64 keys.
 
 For dQ in the same pass, dS also goes to shared memory. From there each warpgroup computes part of a
 dQ tile, and adds it to the fp32 sum by TMA. The order of those additions varies.
@@ -63,9 +63,9 @@ def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: g
         s = start_scores((), k, q, CONFIG.used, 0)
         dp = start_scores(held, v, dout, CONFIG.v_width, CONFIG.v_held)
         s = warpgroup_mma_wait(pieces(CONFIG.v_width, CONFIG.v_held), deps=[s])
-        p, slope = weigh(s, work, tile, shared, keys, places, (step, walk.batch, head, query))
+        p, factor = weigh(s, work, tile, shared, keys, places, (step, walk.batch, head, query))
         dp = warpgroup_mma_wait(0, deps=[dp])
-        ds = score_gradient(slope, dp, per_query(shared.delta, step, dp), formula).to(DTYPE)
+        ds = score_gradient(factor, dp, per_query(shared.delta, step, dp), formula).to(DTYPE)
 
         p = as_operand(unless_dropped(p, formula), DTYPE, CONFIG.v_width)
         dv = warpgroup_mma(p, dout, dv, is_async=True)

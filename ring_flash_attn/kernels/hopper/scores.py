@@ -84,8 +84,8 @@ def key_marks(formula, batch, head, places):
 
 @gluon.jit
 def make_mark_slots(f, CONFIG: gl.constexpr, OF_QUERIES: gl.constexpr):
-    """Each field is a tuple of none or one. Keys' marks go by the barriers of K, but are read after
-    its slot is free, so they need more slots."""
+    """Each field is a tuple of none or one. Keys' marks go by the barriers of K, with two slots
+    more: they are written before K's slot is claimed, and read after it is released."""
     SHAPE: gl.constexpr = [CONFIG.stages + 2 * (not OF_QUERIES), CONFIG.columns]
     place, slope, word = (), (), ()
     if f.slopes is not None:

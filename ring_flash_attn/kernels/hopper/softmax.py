@@ -23,7 +23,7 @@ _NEAREST = gl.constexpr(256)
 
 @gluon.jit
 def attend(
-    work, pipes, turn, mine, done, CONFIG: gl.constexpr, HALF: gl.constexpr, FREEZE: gl.constexpr
+    work, pipes, baton, mine, done, CONFIG: gl.constexpr, HALF: gl.constexpr, FREEZE: gl.constexpr
 ):
     """Per row: sum(p * v), row_max and sum(p), where p = 2 ** (score in log2 units - row_max).
 
@@ -52,7 +52,7 @@ def attend(
     tail = work.steps - _NEAREST // CONFIG.columns
     for step in range(1, work.steps):
         rescale = (step < lead) | (step >= tail) if FREEZE else True
-        state = _step(state, held, q, work, pipes, turn, mine, done, step, rescale, CONFIG, HALF)
+        state = _step(state, held, q, work, pipes, baton, mine, done, step, rescale, CONFIG, HALF)
     if CONFIG.held < CONFIG.used:
         release(pipes.q, 2 * done + HALF)
 
@@ -67,7 +67,7 @@ def attend(
 
 @gluon.jit
 def _step(
-    state, held, q, work, pipes, turn, mine, done, step, rescale,
+    state, held, q, work, pipes, baton, mine, done, step, rescale,
     CONFIG: gl.constexpr, HALF: gl.constexpr,
 ):  # fmt: skip
     """This step's scores and softmax, beside the previous step's product with V."""
@@ -77,10 +77,10 @@ def _step(
     k = take(pipes.k, now)
     # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
     # first step takes no turn.
-    mbarrier.wait(turn.index(HALF), ((now - done) & 1) ^ HALF)
+    mbarrier.wait(baton.index(HALF), ((now - done) & 1) ^ HALF)
     s = start_scores(held, q, k, CONFIG.used, CONFIG.held)
     acc = warpgroup_mma(p, take(pipes.v, now - 1), acc, is_async=True)
-    mbarrier.arrive(turn.index(1 - HALF))
+    mbarrier.arrive(baton.index(1 - HALF))
     s = warpgroup_mma_wait(1, deps=[s])
     release(pipes.k, now)
     s = _cap_and_mask(s, work, mine[0], step)

@@ -172,7 +172,7 @@ def tanh(x):
 
 @gluon.jit
 def row_addresses(x, starts, live, HEAD_DIM: gl.constexpr):
-    """Addresses and mask for the first SIZE columns of `x`, given where each row starts."""
+    """Addresses and mask for the first HEAD_DIM columns of `x`, given where each row starts."""
     columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     return along_rows(starts, x) + columns, along_rows(live, x) & (columns < HEAD_DIM)
 

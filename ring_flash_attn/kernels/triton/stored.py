@@ -154,13 +154,15 @@ def _product_kernel(
     batch, head = batch_head // own_heads, batch_head % own_heads
     tokens, dims = row + local, part * COLUMNS + tl.arange(0, COLUMNS)
     low, high = _hull(*load_spans(edges, tokens))
-    low, high = tl.maximum(low - column, 0) // _DEPTH, tl.minimum(high - column, columns)
+    low = tl.minimum(tl.maximum(low - column, 0), columns) // _DEPTH
+    high = tl.minimum(high - column, columns)
     steps = tl.maximum(tl.cdiv(high, _DEPTH) - low, 0)
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    period = tl.maximum(steps, 1)  # From a division by `steps`, LLVM would infer that it is not 0.
     for step in range(steps * group if BY_KEY else steps):
-        others = (low + step % steps) * _DEPTH + tl.arange(0, _DEPTH)
-        query_head = head * group + step // steps if BY_KEY else head
+        others = (low + step % period) * _DEPTH + tl.arange(0, _DEPTH)
+        query_head = head * group + step // period if BY_KEY else head
         first = (batch * heads + query_head).to(tl.int64) * height
         if BY_KEY:
             a = tl.load(stored + (first + others[None, :]) * units * _UNIT + local[:, None])

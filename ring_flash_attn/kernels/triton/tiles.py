@@ -116,7 +116,7 @@ def vectors_of(x, batch, head, tokens):
 
 @triton.jit
 def load_tile(x, batch, head, tokens, count, HEAD_DIM: tl.constexpr):
-    """[tokens, SIZE rounded up], with zeros past `count` tokens and past SIZE."""
+    """[tokens, HEAD_DIM rounded up], with zeros past `count` tokens and past HEAD_DIM."""
     columns = _columns(HEAD_DIM)[None, :]
     vectors = vectors_of(x, batch, head, tokens)
     return tl.load(
@@ -126,7 +126,7 @@ def load_tile(x, batch, head, tokens, count, HEAD_DIM: tl.constexpr):
 
 @triton.jit
 def result_tile(pointer, batch, head, tokens, count, heads, HEAD_DIM: tl.constexpr):
-    """The addresses and mask of a tile in a contiguous [batch, count, heads, SIZE] tensor."""
+    """The addresses and mask of a tile in a contiguous [batch, count, heads, HEAD_DIM] tensor."""
     columns = _columns(HEAD_DIM)[None, :]
     vectors = (batch.to(tl.int64) * count + tokens[:, None]) * heads + head
     return pointer + vectors * HEAD_DIM + columns, (tokens < count)[:, None] & (columns < HEAD_DIM)
