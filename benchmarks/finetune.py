@@ -2,7 +2,8 @@
 
     python benchmarks/finetune.py [head] [whole] [prefixes] [hybrid] [longest]
 
-All but `head` replay one rank of eight. They need transformers, and `hybrid` needs 5.27.
+All but `head` replay one rank of eight. They need transformers, and `hybrid` needs 5.27 and
+flash-linear-attention, which on Hopper needs Triton 3.7.1 or later.
 """
 
 import argparse
@@ -87,10 +88,7 @@ class Bench:
         return self._race(losses, list(model.parameters()))
 
     def hybrid(self) -> dict[str, float]:
-        """4 layers like Qwen3.5-9B's, with no head to speak of, on 256K tokens, replayed.
-
-        Install flash-linear-attention first, which needs Triton 3.7.1 or later on Hopper.
-        """
+        """4 layers like Qwen3.5-9B's, with no head to speak of, on 256K tokens, replayed."""
         model, group = self._model(QWEN3_5_9B | {"vocab_size": TINY["vocab_size"]}, 4, kind=HYBRID)
         ids, half = self._ids(1, 256).to(self.device), 128 * self.k
 
