@@ -84,7 +84,8 @@ def measure(row: Row, place: Place, ranks: list[int], rounds: int) -> dict[str, 
     found = []
     for pack in row.packs:
         step(row, pack, place._replace(rank=ranks[0]), layers=1)  # Compiles.
-        slowest = max((place._replace(rank=rank) for rank in ranks), key=partial(step, row, pack))
+        slowest, *others = (place._replace(rank=rank) for rank in ranks)
+        slowest = max(slowest, *others, key=partial(step, row, pack)) if others else slowest
         samples = [step(row, pack, slowest) for _ in range(rounds)]
         found.append([statistics.median(x) for x in zip(*samples, strict=True)])
     ms, host = (statistics.mean(x) for x in zip(*found, strict=True))
@@ -147,12 +148,14 @@ def main() -> None:
     results: dict[str, dict[str, float]] = {}
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        process.submit(timing.machine)  # It starts during the first row, which the GPU bounds.
         peer_ms: dict[Row, float] = {}  # It has no balanced layout, and so keeps its zigzag.
         for name, row in ROWS.items():
             found = results[name] = measure(row, ours, list(args.ranks), args.rounds)
             first, theirs = next(iter(results.values()))["tflops"], row._replace(balanced=False)
             if args.peer and theirs not in peer_ms:
-                given = theirs, ours._replace(peer=args.peer), list(args.ranks), args.rounds
+                # One rank, since zigzag gives all of its ranks the same work.
+                given = theirs, ours._replace(peer=args.peer), [WORLD // 2], args.rounds
                 peer_ms[theirs] = process.submit(measure, *given).result()["ms"]
             found |= {"peer_ms": peer_ms[theirs]} if args.peer else {}
             cells = f"{found['ms']:.2f}", f"{found['tflops']:.0f}", f"{found['tflops'] / first:.1%}"

@@ -163,7 +163,9 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
 )
 @pytest.mark.sweep
 def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
-    reports = map(offline.inspect, offline.compile_step("hopper", size, v_size, dtype, **options))
+    kernels = offline.compile_step("hopper", size, v_size, dtype, **options)
+    assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
+    reports = map(offline.inspect, kernels)
     for report in (report for report in reports if report.name != "_delta_kernel"):
         assert "HGMMA" in report.sass and not report.warnings
         assert report.spilled <= may_spill

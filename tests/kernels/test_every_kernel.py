@@ -46,4 +46,5 @@ def test_every_kernel_compiles(monkeypatch):
         moba_attention(q, k, k, layout, chunk_size=256, top_k=3, backend="triton").sum().backward()
 
     assert {(x.src.fn.__module__, x.name) for x in kernels} == kernels_in_the_source()
+    assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ring_flash_attn import Layout, Mask, attention, gather
+from ring_flash_attn.comm.transport import ALONE
 from ring_flash_attn.kernels import backends
 from tests.support.cases import STRATEGIES, Case, assert_accurate, check, rank_in, run, run_rank
 from tests.support.drawing import draw_call, draw_hopper_kernel, draw_kernel, draw_masked_call
@@ -127,6 +128,25 @@ def test_deterministic_bits_hold_while_another_kernel_competes(size, v_size):
         found = out, *torch.autograd.grad(out, qkv, x["dout"])
         for name, result in zip(("out", "dq", "dk", "dv"), found, strict=True):
             assert torch.equal(result.cpu(), first[name]), (name, number)
+
+
+def repeat_a_step(group, case):
+    x, layout = case.tensors(), case.make_layout()
+    qkv = [x[name].requires_grad_() for name in "qkv"]
+
+    def step():
+        out = attention(*qkv, layout, group=ALONE, causal=True)
+        return out, *torch.autograd.grad(out, qkv[1:], x["dout"])
+
+    first = step()
+    dist.barrier(group.group)
+    same = [(a == b).all() for _ in range(300) for a, b in zip(step(), first, strict=True)]
+    return torch.stack(same).all().item()
+
+
+def test_results_hold_while_processes_take_turns_on_the_card(staged):
+    """A switch saves and restores running programs. Short ones are often caught at their start."""
+    assert all(staged.run(3, repeat_a_step, REALISTIC.but(lengths=(200,) * 160, kv_heads=8)))
 
 
 def compile_for(group, kernels):

@@ -132,6 +132,18 @@ def inspect(kernel):
     )
 
 
+def idle_barriers(kernel):
+    """Those that are only initialised. Triton gives their memory to something else, which the card
+    overwrites with a barrier's state when it switches to another process."""
+    lines = [x.partition(" loc(")[0] for x in kernel.asm["ttgir"].splitlines()]
+    text, setting_up = "\n".join(lines), "local_alloc|memdesc_index|init_barrier"
+    used = {name for x in lines if not re.search(setting_up, x) for name in re.findall(r"%\w+", x)}
+    used |= {
+        whole for x, whole in re.findall(r"(%\w+) = ttg.memdesc_index (%\w+)", text) if x in used
+    }
+    return set(re.findall(r"(%\w+) = ttg.local_alloc .*xi64", text)) - used
+
+
 def _output(*command):
     done = subprocess.run(command, check=True, capture_output=True, text=True)
     return done.stdout + done.stderr

@@ -21,7 +21,7 @@ from ..triton.owners import with_owners
 from . import narrow, wide
 from .config import configure
 from .dq import query_gradients
-from .pipes import claim, fill, load, make_barriers, make_pipe, make_slots, slot_of
+from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of
 from .scores import (
     Formula,
     formula_arguments,
@@ -119,16 +119,18 @@ def _backward_kernel(
     batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
     walk = plan_walk(tile, batch, owner * share, share, wave, CONFIG.columns)
 
-    if CONFIG.shares_keys:
-        exchange = wide.make_exchange(CONFIG.columns)
-    else:
+    q = make_pipe(q_desc, 2, CONFIG.stages)
+    if CONFIG.shares_keys:  # Its tiles take long to arrive, and dout is free before q.
+        dout, exchange = make_pipe(dout_desc, 2, CONFIG.stages), wide.make_exchange(CONFIG.columns)
+    else:  # Barriers that nobody waits for would lose their memory while the card still has them.
+        dout = Pipe(make_slots(dout_desc, CONFIG.stages), q.full, q.free)
         exchange = narrow.make_exchange(q_desc, dq_desc, CONFIG)
     shared = Shared(
         k=make_slots(k_desc, 1),
         v=make_slots(v_desc, 1),
         kv_full=make_barriers(1, 1).index(0),
-        q=make_pipe(q_desc, 2, CONFIG.stages),
-        dout=make_pipe(dout_desc, 2, CONFIG.stages),
+        q=q,
+        dout=dout,
         shift=gl.allocate_shared_memory(gl.float32, [CONFIG.stages, CONFIG.columns], SHARED_VECTOR),
         delta=gl.allocate_shared_memory(gl.float32, [CONFIG.stages, CONFIG.columns], SHARED_VECTOR),
         marks=make_mark_slots(f, CONFIG, True),
@@ -176,7 +178,6 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
         delta = gl.load(delta_ptr + at, rows < count, 0.0)
         marks = query_marks(work.formula, walk.batch, head, rows)
 
-        # Wide tiles take long to arrive, so there dout, which is free first, has its own barriers.
         if CONFIG.shares_keys:
             fill(shared.dout, step, dout_desc, walk.batch, head, query)
         q_slot = claim(shared.q, step)
