@@ -3,7 +3,7 @@
 from pathlib import Path
 
 DOCS = Path(__file__).parent
-COLORS = "#2171b5", "#9aa5b1", "#e6953c"
+COLORS = "#2171b5", "#9aa5b1"
 
 
 def table() -> list[list[str]]:
@@ -20,9 +20,9 @@ def draw() -> None:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.add_subplot()
     for column, color in enumerate(COLORS, 1):
-        speeds = {y: float(x[2]) / float(x[column]) for y, x in enumerate(rows) if x[column]}
-        places = [y + 0.27 * (column - 2) for y in speeds]
-        bars = axes.barh(places, list(speeds.values()), 0.27, color=color, label=heading[column])
+        speeds = {y: float(x[2]) / float(x[column]) for y, x in enumerate(rows)}
+        places = [y + 0.38 * (column - 1.5) for y in speeds]
+        bars = axes.barh(places, list(speeds.values()), 0.38, color=color, label=heading[column])
         axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize="small")
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
     axes.set_xlabel("Forward plus backward speed. One rank of eight, replayed on one H200.")
