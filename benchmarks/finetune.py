@@ -69,7 +69,11 @@ class Bench:
 
     def prefixes(self) -> dict[str, float]:
         """A checkpointed step on a prompt of 32K and 8 answers of 4K, replayed."""
-        models = {"Qwen3-1.7B": (QWEN3_1_7B, 28), "8 layers of Llama 3 8B": (LLAMA3_8B, 8)}
+        models = {
+            "Qwen3-1.7B": (QWEN3_1_7B, 28),
+            "4 layers of it": (QWEN3_1_7B, 4),  # Here the head weighs most, and it shares nothing.
+            "8 layers of Llama 3 8B": (LLAMA3_8B, 8),
+        }
         found = {name: self._prefixes(*x) for name, x in models.items()}
         return {f"{name}, {what}": x for name, each in found.items() for what, x in each.items()}
 
