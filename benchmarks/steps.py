@@ -141,10 +141,11 @@ def main() -> None:
     print(note := f"One rank of {WORLD}, replayed, with links of {args.link:g} GB/s.")
     print(timing.describe_machine())
     print(f"A small SDPA call takes {host['sdpa']:.1f} us of the host.")
-    print(f"A cached forward on one rank takes {host['ours'] / host['sdpa']:.2f} such calls.\n")
-    print("| work | ms a layer | TFLOP/s | of the first row | host, SDPA calls | MiB |", end="")
-    print(f" {PEER}, ms |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    calls = host["ours"] / host["sdpa"]
+    print(f"A cached forward on one rank takes {host['ours']:.1f} us, or {calls:.2f} such calls.\n")
+    print("| work | ms a layer | TFLOP/s | of the first row | host's ms | in SDPA calls |", end="")
+    print(f" MiB | {PEER}, ms |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     results: dict[str, dict[str, float]] = {}
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
@@ -159,8 +160,8 @@ def main() -> None:
                 peer_ms[theirs] = process.submit(measure, *given).result()["ms"]
             found |= {"peer_ms": peer_ms[theirs]} if args.peer else {}
             cells = f"{found['ms']:.2f}", f"{found['tflops']:.0f}", f"{found['tflops'] / first:.1%}"
-            cells += f"{1e3 * found['host_ms'] / host['sdpa']:.0f}", f"{found['mib']:.0f}"
-            cells += (f"{peer_ms[theirs]:.2f}" if args.peer else "",)
+            cells += f"{found['host_ms']:.2f}", f"{1e3 * found['host_ms'] / host['sdpa']:.0f}"
+            cells += f"{found['mib']:.0f}", f"{peer_ms[theirs]:.2f}" if args.peer else ""
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     timing.save(args.json, results, note=note, host_microseconds=host)
     values = {"ours": {name: x["ms"] for name, x in results.items()}}
