@@ -174,7 +174,7 @@ def _hasten_the_interpreter():
 def poison_fresh_buffers():
     """Fill uninitialised tensors with NaN, so that reading one shows.
 
-    PyTorch's own switch for this also turns on deterministic mode, which changes the back end.
+    PyTorch's own switch for this also turns on deterministic mode, which changes the kernels.
     """
 
     def poisoning(allocate):

@@ -1,6 +1,6 @@
 """The forward. One warp loads, and two warpgroups compute, each for 64 queries.
 
-Where heads come in groups, both have the same queries of two heads. A tile is then half as high,
+With even groups of heads, both have the same queries of two heads. A tile is then half as high,
 and wastes half as much at a mask's edges. A program takes several heads in turn, so that one's
 loads hide behind the end of the one before. `bundles.py` says how many.
 

@@ -1,7 +1,7 @@
 """The backward, as one kernel for dQ and one for dK and dV.
 
 That computes the weights twice, but every result has one owner: no atomics, and the same bits on
-every run.
+every run. Heads above 256 go to `stored.py` instead.
 """
 
 import triton
