@@ -46,6 +46,18 @@ class Ref:
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
+@dataclass(slots=True)
+class Number:
+    """Stands for a 32-bit integer that differs from run to run, and is in the memory by name."""
+
+    name: str
+
+    def tensor(self, memory: Memory) -> int:
+        return memory[self.name]
+
+    address = tensor  # A kernel is given the value either way.
+
+
 def reader(x: Any, method: str) -> Callable[[Memory], Any] | None:
     """What rebuilds `x`, a Ref or nested tuples, with each Ref read by `method`. None if none."""
     if not isinstance(x, tuple):

@@ -17,6 +17,7 @@ from tests.support.vendor_stand_in import imitating
 
 pytest.importorskip("triton")
 
+from ring_flash_attn.kernels.triton import stored
 from tests.support import offline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -207,7 +208,7 @@ def test_new_lengths_need_no_new_kernels(backend):
 
 
 def in_small_squares(group, function, *args):
-    with mock.patch("ring_flash_attn.kernels.triton.stored._PAIRS", 1):
+    with mock.patch.object(stored, "_PAIRS", 1):
         return function(group, *args)
 
 
@@ -222,6 +223,18 @@ def in_small_squares(group, function, *args):
 def test_stored_weights_are_right_over_many_squares(gloo, changes):
     case = Case(backend="triton", dtype=FP16, size=264, v_size=24, heads=1, kv_heads=1)
     check(case.but(**changes), gloo.through(in_small_squares))
+
+
+@pytest.mark.sweep
+def test_stored_weights_bind_no_more_launches_for_more_squares():
+    """A Plan keeps all that is bound, and the squares are quadratic in number."""
+    with offline.compiling(90), mock.patch.object(stored, "_PAIRS", 1):
+        counts = []
+        for tokens in (512, 4096):
+            with mock.patch.object(stored, "bind", wraps=stored.bind) as bind:
+                offline.bind_step(backends.load("triton"), 512, 512, BF16, tokens=tokens)
+            counts.append(bind.call_count)
+    assert 0 < counts[0] == counts[1]
 
 
 @pytest.mark.sweep

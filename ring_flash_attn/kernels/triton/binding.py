@@ -4,7 +4,7 @@ from typing import Any
 
 import triton
 
-from ..launch import Launch, Memory, on_tensors, reader
+from ..launch import Launch, Memory, Number, on_tensors, reader
 from ..tables import raw_stream
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -47,4 +47,6 @@ def _unremarkable(x: Any) -> Any:
     """Triton compiles anew for integers that are 1 or multiples of 16. It is shown neither."""
     if isinstance(x, tuple):
         return getattr(x, "_make", tuple)(map(_unremarkable, x))
+    if isinstance(x, Number):
+        return 3
     return (3 if x < 2**31 else 2**31 + 3) if type(x) is int else x

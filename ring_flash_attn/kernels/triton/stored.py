@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ...planning.spans import Block, Spans
 from ..interface import Operands, Scoring, Sum, Term, for_one_member
-from ..launch import Launch, Ref, in_turn, with_scratch
+from ..launch import Launch, Memory, Number, Ref, in_turn, with_scratch
 from ..tables import Tables
 from .binding import bind
 from .move import move
@@ -30,16 +30,17 @@ _UNIT = tl.constexpr(128)  # It divides a square's corners and sides, and a tile
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
     (batch, queries, heads, _), (_, keys, kv_heads, _), unit = x.q.shape, x.k.shape, _UNIT.value
     side = max(math.isqrt(_PAIRS // (batch * heads)) // unit, 1) * unit
-    squares, f = list(_squares(block.spans, side)), features(scoring, block, tables)
-    height, width = (max(square[n] for square in squares) for n in (1, 3))
+    # The squares are quadratic in number, so launches are bound only for their few shapes.
+    squares, f = partial(_squares, block.spans, side), features(scoring, block, tables)
+    shapes = {(rows, columns) for _, rows, _, columns in squares()}
+    query, key = Number("first query"), Number("first key")
+    height, width = map(max, zip(*shapes, strict=True))
     sizes = heads, heads // kv_heads, height, width // unit
     edges = [tables.work(s, unit, False)[1] for s in (block.spans, block.spans.transposed)]
     tile, options = configure("weights", x.q, x.v, tables.device)
     piece, product_options = configure("product", x.q, x.v, tables.device)
 
-    def launches(
-        p: Ref, ds: Ref, dk: Ref, dv: Ref, query: int, rows: int, key: int, columns: int
-    ) -> Iterator[Launch]:
+    def launches(p: Ref, ds: Ref, dk: Ref, dv: Ref, rows: int, columns: int) -> Iterator[Launch]:
         down, across = rows // tile.rows, columns // tile.columns
         given = *map(view, (x.q, x.k, x.v, x.dout)), x.lse, x.delta, f, p, ds, edges[0]
         place = query, key, down, across, queries, keys
@@ -49,7 +50,7 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
         for stored, other, total in ((ds, x.k, x.dq), (ds, x.q, dk), (p, x.dout, dv)):
             by_key, (_, count, own_heads, dim) = total is not x.dq, total.shape
             square = (key, columns, query, rows) if by_key else (query, rows, key, columns)
-            tiles = square[1] // piece.rows * triton.cdiv(dim, piece.columns)
+            tiles = (columns if by_key else rows) // piece.rows * triton.cdiv(dim, piece.columns)
             yield bind(
                 _product_kernel,
                 batch * own_heads * tiles,
@@ -59,15 +60,21 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
             )
 
     def in_squares(p: Ref, ds: Ref, dk: Ref, dv: Ref) -> Launch:
-        return in_turn(*(y for square in squares for y in launches(p, ds, dk, dv, *square)))
+        bound = {shape: in_turn(*launches(p, ds, dk, dv, *shape)) for shape in shapes}
+
+        def run(memory: Memory) -> None:
+            for top, rows, left, columns in squares():
+                bound[rows, columns](memory | {query.name: top, key.name: left})
+
+        return run
 
     def add_up(dk: Ref, dv: Ref) -> Launch:
         boost, sums = 1 / (1 - scoring.dropout_p), [for_one_member(y) for y in (dk, dv)]
         ends = zip((x.dk, x.dv), sums, (scoring.scale, boost), strict=True)
         clear = move(tuple(map(Sum, sums)))
         finish = move(tuple(Sum(for_one_member(y), (Term(total),), n) for y, total, n in ends))
-        shapes = [(batch, heads, height, width)] * 2
-        work = with_scratch("P and dS", x.q.dtype, shapes, partial(in_squares, dk=dk, dv=dv))
+        stored = [(batch, heads, height, width)] * 2
+        work = with_scratch("P and dS", x.q.dtype, stored, partial(in_squares, dk=dk, dv=dv))
         return in_turn(clear, work, finish)
 
     return with_scratch("dk and dv in fp32", torch.float32, [x.dk.shape, x.dv.shape], add_up)
