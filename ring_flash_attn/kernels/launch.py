@@ -33,10 +33,8 @@ class Ref:
         """Buffers are aligned, so this tells Triton all that it asks of an address."""
         return self.offset * self.dtype.itemsize
 
-    @property
-    def address(self) -> Callable[[Memory], int]:
-        name, offset = self.buffer, self.data_ptr()
-        return lambda memory: memory[name].data_ptr() + offset
+    def address(self, memory: Memory) -> int:
+        return memory[self.buffer].data_ptr() + self.offset * self.dtype.itemsize
 
     def tensor(self, memory: Memory) -> Tensor:
         base = memory[self.buffer]

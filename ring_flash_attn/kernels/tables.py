@@ -87,12 +87,14 @@ class Tables:
         *starts, size = accumulate((x.nbytes + -x.nbytes % ALIGNMENT for x in arrays), initial=0)
         # A copy from pageable memory would wait for the stream.
         host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu)
+        buffer, staged = host.numpy(), []
         for x, start in zip(arrays, starts, strict=True):
-            np.ndarray(x.shape, x.dtype, host.numpy(), start)[...] = x
+            np.copyto(place := np.ndarray(x.shape, x.dtype, buffer, start), x)
+            staged.append(torch.from_numpy(place))
         self._copies.append(copy := host.to(self.device, non_blocking=self._on_gpu))
         if self._on_gpu:
             self._copied.record(torch.cuda.current_stream(self.device))
         return [
-            copy[start : start + x.nbytes].view(getattr(torch, x.dtype.name)).view(x.shape)
-            for x, start in zip(arrays, starts, strict=True)
+            copy.view(x.dtype).as_strided(x.shape, x.stride(), start // x.itemsize)
+            for x, start in zip(staged, starts, strict=True)
         ]

@@ -51,6 +51,9 @@ def _seams(mask: Mask) -> Array:
 
 
 def _window(window: Window) -> Callable[[Any, Any, Any], Any]:
+    if window == Window.of(causal=True):  # The GPU waits for hundreds of these calls in most steps.
+        return lambda start, length, position: position * (position + 1) // 2
+
     def before(start: Any, length: Any, position: Any) -> Any:
         left, right = window
         ahead = right and _ramp(length, right) - _ramp(length - position, right)
