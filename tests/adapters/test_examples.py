@@ -80,4 +80,4 @@ def test_the_benchmark_runs(tmp_path):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     results = json.loads((tmp_path / "figures").read_text())["results"]
     assert list(results) == ["head", "whole", "prefixes", "hybrid", "longest"]
-    assert results["prefixes"]["shared prefixes: ms"] > 0
+    assert results["prefixes"]["Qwen3-1.7B, shared prefixes: ms"] > 0
