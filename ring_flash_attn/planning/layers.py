@@ -4,7 +4,8 @@ In a layer a query sees one range of keys, and neither end of that range ever fa
 to the next. So a key is seen by one range of queries too, which is what the backward walks.
 """
 
-from collections.abc import Iterable
+from bisect import bisect, insort
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,21 +91,24 @@ def layers_of(shapes: Trapezoids) -> list[Layer]:
     order = np.lexsort(heads[1::-1, opens])
     heads, tails = heads[:, opens[order]], tails[:, (opens + sizes - 1)[order]]
 
-    ends: list[list[int]] = []
-    dealt = []
-    for head, tail in zip(heads.T.tolist(), tails.T.tolist(), strict=True):
-        fitting = (n for n, end in enumerate(ends) if _goes_on(end, head))
-        layer = max(fitting, key=lambda n: ends[n][:0:-1], default=len(ends))
-        check_layers(layer + 1)
-        ends[layer : layer + 1] = [tail]
-        dealt.append(layer)
-    layer_of = np.array(dealt)[np.argsort(order)].repeat(sizes)
+    dealt = _deal(map(np.ndarray.tolist, np.vstack([heads, tails]).T))
+    layer_of = np.array(list(dealt))[np.argsort(order)].repeat(sizes)
     parts = np.split(np.lexsort((shapes.row, layer_of)), np.bincount(layer_of).cumsum()[:-1])
     return [Layer(shapes.take(part)) for part in parts]
 
 
-def _goes_on(end: list[int], head: list[int]) -> bool:
-    """Each is a row, with a first and a stop column. No key is seen across a row that is blind."""
-    if head[0] == end[0]:
-        return head[1] >= end[1] and head[2] >= end[2]
-    return head[0] > end[0] and head[1] >= end[2]
+def _deal(chains: Iterable[list[int]]) -> Iterator[int]:
+    """Each chain's layer. Its head and its tail are each a row, with a first and a stop column."""
+    ends: list[tuple[int, int, int, int]] = []  # In order: each layer's stop, first, number, row.
+    for row, first, stop, row_stop, last_first, last_stop in chains:
+        for at in reversed(range(bisect(ends, (stop + 1,)))):
+            end_stop, end_first, layer, end_row = ends[at]
+            # No key is seen across a row that is blind.
+            if (row == end_row and first >= end_first) or (row > end_row and first >= end_stop):
+                del ends[at]
+                break
+        else:
+            layer = len(ends)
+            check_layers(layer + 1)
+        insort(ends, (last_stop, last_first, layer, row_stop))
+        yield layer

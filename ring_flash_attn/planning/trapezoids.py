@@ -61,7 +61,7 @@ class Trapezoids(NamedTuple):
         turns = np.stack([self.first - self.low, self.stop - self.high]).clip(
             self.row, self.row_stop
         )
-        return np.unique(np.concatenate([self.row, self.row_stop, *turns]))
+        return _distinct(self.row, self.row_stop, *turns)
 
     def cut(self, cuts: Array) -> "Pieces":
         """At these rows, among which are the `corners`."""
@@ -111,7 +111,7 @@ def covered(shapes: Trapezoids, times: int = 1) -> Trapezoids:
     pieces = shapes.cut(cuts)
     # Once the rows are also cut where edges cross, the edges of a slab keep their order.
     if len(crossings := _crossings(pieces)):
-        pieces = shapes.cut(np.unique(np.concatenate([cuts, crossings, crossings + 1])))
+        pieces = shapes.cut(_distinct(cuts, crossings, crossings + 1))
     top, bottom = np.tile(pieces.top, 2), np.tile(pieces.bottom, 2)
     upper, lower = pieces.upper.ravel(), pieces.lower.ravel()
     order = np.argsort(top << 31 | upper, kind="stable")  # Of equal edges, the opening come first.
@@ -180,13 +180,15 @@ def _crossings(pieces: Pieces) -> Array:
     slab = np.tile(pieces.top, 2)
     upper, lower = (slab << 31 | x.ravel() for x in (pieces.upper, pieces.lower))
     climbs = lower > upper
-    upright, slab, upper, lower = (
-        np.unique(upper[~climbs]),
-        slab[climbs],
-        upper[climbs],
-        lower[climbs],
-    )
+    upright = _distinct(upper[~climbs])
+    slab, upper, lower = slab[climbs], upper[climbs], lower[climbs]
     first = np.searchsorted(upright, upper)
     met = np.searchsorted(upright, lower, "right") - first
     check_pieces(int(met.sum()))
     return upright[ranges(first, met)] + (slab - upper).repeat(met)
+
+
+def _distinct(*parts: Array) -> Array:
+    """In order. From NumPy 2.3 on, `unique` hashes, which takes many times as long."""
+    values = np.sort(np.concatenate(parts))
+    return values[np.diff(values, prepend=values[:1] - 1) > 0]
