@@ -1,8 +1,10 @@
 """Hybrids, vision-language models and encoders, against each document alone in one process."""
 
 import copy
+import importlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -188,7 +190,11 @@ def bf16_loss(group, name):
     batch = {n: x.cuda() for n, x in hf_families.collate(model, documents, "padded")[0].items()}
     model = model.to("cuda", torch.bfloat16)
     model = parallelize(model, group) if group else model
-    (loss := model(**batch, labels=batch["input_ids"]).loss).backward()
+    # Or transformers' fallback would pass.
+    kernel = importlib.import_module("fla.ops.gated_delta_rule.chunk").ChunkGatedDeltaRuleFunction
+    with mock.patch.object(kernel, "apply", wraps=kernel.apply) as applied:
+        (loss := model(**batch, labels=batch["input_ids"]).loss).backward()
+    assert applied.called
     return loss.item()
 
 
