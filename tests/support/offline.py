@@ -53,6 +53,7 @@ def compiling(capability, multiprocessors=1):
     card = Card(divmod(capability, 10), multiprocessors, SHARED_MEMORY[capability] * 1024)
 
     def compile_only(self, *args, **kwargs):
+        assert "enable_fp_fusion" in kwargs, f"{self} takes a default that differs between Tritons"
         kernels.append(run(self, *args, **{**kwargs, "warmup": True}))
         return kernels[-1]
 

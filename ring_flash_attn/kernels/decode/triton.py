@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..interface import Scoring
 from ..launch import card
+from ..triton.binding import FUSED
 from ..triton.scores import Features
 from ..triton.tiles import View, padded, view
 from . import Result, Share, new_parts
@@ -108,7 +109,7 @@ def launches_early(device: torch.device) -> bool:
 
 def _options(device: torch.device) -> dict[str, Any]:
     early = launches_early(device)
-    return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
+    return {"EARLY": early, "launch_pdl": early, **FUSED}
 
 
 def _cache_view(x: Tensor) -> View:

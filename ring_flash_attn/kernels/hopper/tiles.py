@@ -15,7 +15,7 @@ ROWS = gl.constexpr(64)  # The rows of one warpgroup's matrix product.
 LOG2E = gl.constexpr(math.log2(math.e))
 
 # Registers per thread: three warpgroups share 3 x 168, and the loader's gives most of its away.
-LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168}
 COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 

@@ -7,6 +7,7 @@ import triton
 from ..launch import Launch, Memory, Number, on_tensors, reader
 from ..tables import raw_stream
 
+FUSED = {"enable_fp_fusion": True}  # Triton 3.10 changes the default, and 3.9 warns of that.
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -18,7 +19,7 @@ def bind(kernel: Any, programs: int, *args: Any, **options: Any) -> Launch:
     key = kernel.fn, device, _kinds(args), *options.values()
     if (compiled := _compiled.get(key)) is None:
         compiled = _compiled[key] = kernel.run(
-            *_unremarkable(args), grid=None, warmup=True, **options
+            *_unremarkable(args), grid=None, warmup=True, **FUSED | options
         )
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     constants = (options[name] for name in kernel.arg_names[len(args) :])

@@ -9,6 +9,7 @@ from ....planning.chunks import Pieces
 from ....planning.spans import Spans
 from ...device import find_work
 from ...tables import Tables
+from ...triton.binding import FUSED
 from ...triton.scores import load_spans
 from ...triton.tiles import dot, load_tile, result_tile, view, zeros
 from .work import configure
@@ -23,7 +24,7 @@ def add_up(k: Tensor, pieces: Pieces, sums: Tensor, tables: Tables) -> None:
     batch, chunks, heads, head_dim = sums.shape
     table = tables.upload(pieces, lambda: pieces.table)
     _sum_kernel[(len(pieces) * batch * heads,)](
-        view(k), sums, table, len(pieces), chunks, heads, _SUM_ROWS, head_dim
+        view(k), sums, table, len(pieces), chunks, heads, _SUM_ROWS, head_dim, **FUSED
     )
 
 

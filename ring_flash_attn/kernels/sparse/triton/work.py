@@ -9,6 +9,7 @@ from torch import Tensor
 from ...device import INF
 from ...launch import card
 from ...triton import tiles
+from ...triton.binding import FUSED
 from ...triton.tiles import Config
 from ..interface import Task
 
@@ -56,7 +57,7 @@ def cut(task: Task, length: int, by_slot: bool) -> Work:
     _cut_kernel[(tables * triton.cdiv(batch_heads * len(pieces), _LISTS_AT_ONCE),)](
         readers.starts, task.tables.upload(pieces, lambda: pieces.table), lines, counts,
         batch_heads, len(pieces), readers.starts.shape[2], readers.slots, tables, capacity, length,
-        _LISTS_AT_ONCE,
+        _LISTS_AT_ONCE, **FUSED,
     )  # fmt: skip
     return Work(lines, counts, readers.queries)
 
