@@ -6,7 +6,8 @@ from typing import Any
 _SMALL = {
     64: "vocab_size vocab_size_per_layer_input decoder_vocab_size mamba_d_ssm",
     32: "hidden_size intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim word_embed_proj_dim "
-    "n_embd n_inner d_model embedding_size dense_intermediate_size intermediate_size_mlp",
+    "n_embd n_inner d_model embedding_size dense_intermediate_size intermediate_size_mlp "
+    "dim hidden_dim",
     16: "head_dim qk_rope_head_dim global_head_dim swa_head_dim qk_nope_head_dim v_head_dim "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size linear_head_dim linear_key_head_dim linear_value_head_dim "

@@ -10,6 +10,7 @@ import pytest
 from ring_flash_attn import cli
 from ring_flash_attn.adapters import hf_attention
 from ring_flash_attn.cli import check_model
+from ring_flash_attn.cli.shrink import shrunken
 from tests.support.hf_models import build, config_of, transformers
 
 
@@ -78,3 +79,9 @@ def test_bad_arguments_are_refused(arguments, message, tmp_path, capsys):
     config_of("llama", hidden_size=2**20, vocab_size=2**20).save_pretrained(tmp_path / "large")
     assert _check(None, *arguments.format(folder=tmp_path).split())[0] == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_width_shrinks_under_distilberts_names_too():
+    """At its own width, the large weights make fp32's rounding exceed the tolerance."""
+    config = shrunken(transformers.DistilBertConfig())
+    assert (config.hidden_size, config.hidden_dim) == (32, 32)
