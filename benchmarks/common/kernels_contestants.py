@@ -49,7 +49,7 @@ def own_backend(row: Row) -> str:
     if DEVICE == "cpu":
         return "torch"
     hopper = torch.cuda.get_device_capability() == (9, 0) and row.dtype.itemsize == 2
-    return "hopper" if hopper and row.size <= 256 else "triton"
+    return "hopper" if hopper else "triton"
 
 
 def takes_part(name: str, row: Row) -> bool:

@@ -59,11 +59,12 @@ def test_a_late_key_may_far_outscore_the_first(target, lead, world):
     assert all(x.isfinite().all() for x in results.values())
 
 
-def test_huge_values_survive_a_late_high_score(target):
+@pytest.mark.parametrize(("before", "after"), [(299, 0), (128, 500), (0, 299)])
+def test_huge_values_survive_a_high_score(target, before, after):
     if target.case.dtype == torch.float16:
         pytest.skip("needs fp32's range")
-    inputs = keys_scoring([0.0] * 299 + [40.0], target.case)
-    inputs["given"]["v"] = torch.full((300, 2, target.case.size), 2.0**100)
+    inputs = keys_scoring([0.0] * before + [40.0] + [0.0] * after, target.case)
+    inputs["given"]["v"] = torch.full((before + 1 + after, 2, target.case.size), 2.0**100)
     out = run(target.case.but(causal=False, **inputs), target.pool)["out"]
     torch.testing.assert_close(out, torch.full_like(out, 2.0**100))
 
@@ -75,6 +76,20 @@ def test_a_last_high_score_does_not_hide_an_overflow_before_it(target):
     case = target.case.but(causal=False, **inputs)
     results = run(case, target.pool)
     assert_accurate(case, {name: results[name] for name in ("out", "lse")})
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("tokens", [300, 1024])
+def test_the_nearest_keys_largest_weight_is_not_rounded(target, tokens, size):
+    """Even where the first key outscores it. Rounded to bf16, it would cancel that key's value."""
+    if (target.case.backend, target.case.dtype) != ("hopper", torch.bfloat16):
+        pytest.skip("is about hopper's running maximum")
+    inputs = keys_scoring([0.0] + [-50.0] * (tokens - 2) + [-1.0], target.case.but(size=size))
+    inputs["given"]["v"] = v = torch.ones(tokens, 2, size)
+    v[0] = -torch.tensor(-1.0).exp().bfloat16()
+    case = target.case.but(size=size, causal=False, **inputs)
+    out, exact = run(case, target.pool)["out"].double(), case.reference()["out"].cpu()
+    torch.testing.assert_close(out, exact, rtol=0.01, atol=0)
 
 
 def test_only_some_rows_of_a_tile_may_need_a_second_sweep(target):

@@ -54,8 +54,8 @@ def test_heads_may_be_grouped_in_any_way(target, heads, kv_heads):
     ],
 )
 def test_head_sizes_need_not_be_round(target, size, v_size):
-    general = size % 8 or (size != v_size and target.case.backend == "vendor")
-    backend = target.or_auto if general or v_size > 256 else target.case.backend
+    general = size % 8 or ((size != v_size or size > 256) and target.case.backend == "vendor")
+    backend = target.or_auto if general else target.case.backend
     backend = "auto" if v_size > 256 and target.case.dtype == torch.float32 else backend
     tokens = 30 if target.case.device == "cpu" else 600
     target.check(size=size, v_size=v_size, world=2, lengths=(tokens,), backend=backend)

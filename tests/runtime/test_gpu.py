@@ -17,6 +17,8 @@ from tests.support.drawing import draw_call, draw_hopper_kernel, draw_kernel, dr
 
 pytestmark = pytest.mark.gpu
 REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
+EVERY_FEATURE = {"softcap": 30.0, "alibi": "all", "sinks": True, "dropout_p": 0.25}
+DRAWS = [draw_call, draw_masked_call]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -99,7 +101,7 @@ def test_a_cuda_graph_outlives_its_plan():
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256))]
+    ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256, 512))]
 )
 def test_a_program_of_many_heads_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
     if torch.cuda.get_device_capability() != (9, 0):
@@ -168,23 +170,42 @@ def draw_gpu_kernel(rng, hopper):
     return draw_kernel(rng, [torch.float16, torch.bfloat16, torch.float32], backend="triton")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
-@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
-def test_drawn_cases_match_the_reference(staged, draw, seed):
-    """A round is 4 sets of kernels with 84 calls each, of which half run on `hopper`."""
-    rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
-    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
-    staged.run(4, compile_for, kernels)
+def check_all(cases, pool):
     failures = []
-    for case in [draw(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)]:
+    for case in cases:
         try:
-            check(case.but(crowded=case.backend == "hopper" and case.seed % 2), staged)
+            check(case.but(crowded=case.backend == "hopper" and case.seed % 2), pool)
         except AssertionError as failure:
             failures.append(str(failure))
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures[:5])
 
 
-@pytest.mark.parametrize("draw", [draw_call, draw_masked_call])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_ROUNDS", 1))))
+@pytest.mark.parametrize("draw", DRAWS)
+def test_drawn_cases_match_the_reference(staged, draw, seed):
+    """A round is 4 sets of kernels with 84 calls each, of which half run on `hopper`."""
+    rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
+    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
+    staged.run(4, compile_for, kernels)
+    check_all(
+        [draw(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)], staged
+    )
+
+
+@pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["plain", "every feature"])
+@pytest.mark.parametrize(
+    ("size", "v_size"), [(128, 128), (192, 128), (136, 40), (512, 512), (320, 72), (64, 264)]
+)
+def test_drawn_cases_match_the_reference_in_split_tiles(staged, size, v_size, features):
+    """A halved last step, heads in pieces, and V in two launches."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    rng = random.Random(size + v_size)
+    kernel = REALISTIC.but(backend="hopper", heads=4, size=size, v_size=v_size, **features)
+    check_all([draw(rng, kernel, [1, 2, 3], 900) for draw in DRAWS * 12], staged)
+
+
+@pytest.mark.parametrize("draw", DRAWS)
 def test_drawn_cases_match_the_reference_on_nccl(nccl, draw):
     rng = random.Random(5)
     for _ in range(40):

@@ -86,12 +86,13 @@ def _whole_steps(tile, step, least=0):
 
 
 def _forward(
-    programs, q, k, v, old, out, lse, sinks, f, scale_log2, inner, table, edges, tiles, queries, _,
-    heads, group, together, turns, bundle, side_by_side, *, CARRY, CONFIG, **options,
+    programs, q, k, v, old, out, old_lse, lse, sinks, f, scale_log2, inner, table, edges, tiles,
+    queries, _, heads, group, together, turns, bundle, side_by_side, *, PITCH, CARRY, CONFIG, **kw,
 ):  # fmt: skip
     formula, batch_heads = Formula(f, scale_log2, inner, queries), turns * together
-    out = _at(out, batch_heads // heads, queries, heads, CONFIG.v_head_dim)
-    lse = _at(lse, batch_heads, queries)
+    shape = batch_heads // heads, queries, heads
+    out = out.as_strided((*shape, CONFIG.v_head_dim), contiguous_strides((*shape, PITCH)))
+    old_lse, lse = (x if x is None else _at(x, batch_heads, queries) for x in (old_lse, lse))
     for tile, number in _work(programs, table, tiles, side_by_side):
         rows = slice(tile[0], min(tile[0] + 2 * q.rows // together, queries))
         keys, first = _whole_steps(tile, k.rows, least=1), number * bundle * together
@@ -102,14 +103,16 @@ def _forward(
             products = q.load(batch, head, rows) @ k_tile.T
             scores, _, factor = formula.scores(products, hidden, batch, head, rows, keys)
             before = torch.full((len(scores),), -math.inf if sinks is None else sinks[head].item())
-            before = lse[at, rows].double() if CARRY else before.double()
+            before = old_lse[at, rows].double() if CARRY else before.double()
             total = torch.logaddexp(scores.logsumexp(1), before)
             shift = total.masked_fill(total.isneginf(), 0)
             result = ((scores - shift[:, None]).exp() * factor) @ v_tile
             if CARRY:
                 carried = old.load(batch, head, rows) if old else out[batch, rows, head]
                 result += carried * (before - shift).exp()[:, None]
-            out[batch, rows, head], lse[at, rows] = result, total
+            out[batch, rows, head] = result
+            if lse is not None:
+                lse[at, rows] = total
 
 
 def _gradients(descs, lse, delta, formula, hidden, batch, head, kv_head, queries, keys):

@@ -18,8 +18,6 @@ def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:
         return f"needs an sm_90 GPU, and q is on {device}"
     if shape.dtype not in (torch.bfloat16, torch.float16):
         return f"has no {shape.dtype}"
-    if shape.wide:
-        return f"has no head sizes of {shape.head_dim} and {shape.v_head_dim}"
     if head_dim % 8 or v_head_dim % 8:  # TMA moves whole multiples of 16 bytes.
         return f"needs head sizes that are multiples of 8, not {head_dim} and {v_head_dim}"
     if scoring.scale < 1e-30:  # The mask and the maximum are applied before the scale.

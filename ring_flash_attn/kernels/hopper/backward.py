@@ -11,17 +11,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from ...planning.limits import MAX_NARROW_HEAD_DIM
 from ...planning.spans import Block
 from ..device import INF, find_work
 from ..interface import Operands, Scoring
 from ..launch import Launch, card, in_turn
 from ..tables import Tables
+from ..triton import stored
 from ..triton.binding import bind
 from ..triton.owners import with_owners
 from . import narrow, wide
 from .config import configure
 from .dq import query_gradients
-from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of
+from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of, tile_of
 from .scores import (
     Formula,
     formula_arguments,
@@ -45,6 +47,8 @@ from .walk import advance, plan_walk
 
 
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
+    if max(x.q.shape[3], x.v.shape[3]) > MAX_NARROW_HEAD_DIM:
+        return stored.backward(x, block, scoring, tables)
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
     config = configure("backward", x, scoring)
     keys, queries, width, v_width = config.rows, config.columns, config.width, config.v_width
@@ -119,15 +123,16 @@ def _backward_kernel(
     batch, owner, share = batch_head // owners, batch_head % owners, heads // owners
     walk = plan_walk(tile, batch, owner * share, share, wave, CONFIG.columns)
 
-    q = make_pipe(q_desc, 2, CONFIG.stages)
+    q = make_pipe(q_desc, CONFIG.width, 2, CONFIG.stages)
     if CONFIG.shares_keys:  # Its tiles take long to arrive, and dout is free before q.
-        dout, exchange = make_pipe(dout_desc, 2, CONFIG.stages), wide.make_exchange(CONFIG.columns)
+        dout = make_pipe(dout_desc, CONFIG.v_width, 2, CONFIG.stages)
+        exchange = wide.make_exchange(CONFIG.columns)
     else:  # Barriers that nobody waits for would lose their memory while the card still has them.
-        dout = Pipe(make_slots(dout_desc, CONFIG.stages), q.full, q.free)
+        dout = Pipe(make_slots(dout_desc, CONFIG.stages, CONFIG.v_width), q.full, q.free)
         exchange = narrow.make_exchange(q_desc, dq_desc, CONFIG)
     shared = Shared(
-        k=make_slots(k_desc, 1),
-        v=make_slots(v_desc, 1),
+        k=make_slots(k_desc, 1, CONFIG.width),
+        v=make_slots(v_desc, 1, CONFIG.v_width),
         kv_full=make_barriers(1, 1).index(0),
         q=q,
         dout=dout,
@@ -166,9 +171,9 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
     q_desc, dout_desc, k_desc, v_desc = descs
     lse_ptr, delta_ptr = statistics
     WITH_Q: gl.constexpr = 0 if CONFIG.shares_keys else dout_desc.block_type.nbytes
-    mbarrier.expect(shared.kv_full, k_desc.block_type.nbytes + v_desc.block_type.nbytes)
-    load(k_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, shared.k.index(0))
-    load(v_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, shared.v.index(0))
+    mbarrier.expect(shared.kv_full, 2 * CONFIG.rows * (CONFIG.width + CONFIG.v_width))
+    load(k_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, tile_of(shared.k, 0))
+    load(v_desc, walk.batch, kv_head, work.tile.row, shared.kv_full, tile_of(shared.v, 0))
 
     query, head, count = walk.first_query, walk.first_head, work.formula.query_count
     for step in range(walk.steps):
@@ -186,8 +191,8 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
         store_marks(shared.marks, step, marks)
         sync_threads()
         full = slot_of(shared.q.full, step)
-        mbarrier.expect(full, q_desc.block_type.nbytes + WITH_Q)
+        mbarrier.expect(full, len(q_slot) * q_desc.block_type.nbytes + WITH_Q)
         load(q_desc, walk.batch, head, query, full, q_slot)
         if not CONFIG.shares_keys:
-            load(dout_desc, walk.batch, head, query, full, slot_of(shared.dout.slots, step))
+            load(dout_desc, walk.batch, head, query, full, tile_of(shared.dout.slots, step))
         query, head = advance(walk, query, head)

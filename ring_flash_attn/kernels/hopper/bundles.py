@@ -1,5 +1,7 @@
 """How the forward deals the heads of all batch rows to programs."""
 
+import math
+
 import numpy as np
 
 from ...planning.boundaries import Array
@@ -15,11 +17,14 @@ def bundles(table: Array, keys: int, batch_heads: int, group: int, slots: int) -
     A step is `keys` columns, and `slots` programs run at once.
     """
     steps = np.maximum(-((table[:, 1] - table[:, 2]) // keys), 1)
-    tiles, mean, most = len(table), float(steps.mean()), int(steps[0])
+    tiles, mean, spread = len(table), float(steps.mean()), float(steps.std())
+    most, least = int(steps[0]), int(steps[-1])
 
     def duration(bundle: int) -> float:
-        waves = -(-tiles * -(-batch_heads // bundle) // slots)
-        return waves * (bundle * mean + _START) + bundle * (most - mean) / 2
+        """Even tiles run in whole waves. Uneven ones fill each other's gaps, but for the last."""
+        waves = tiles * -(-batch_heads // bundle) / slots
+        uneven = waves * (bundle * mean + _START) + bundle * spread
+        return max(uneven, math.ceil(waves) * (bundle * least + _START), bundle * most + _START)
 
     bundle = min([1, *(n for n in (2, 4, 8, 16) if n * most <= _LONGEST)], key=duration)
     # Few share the L2 best, but the last of them must be work enough to hide their longest.

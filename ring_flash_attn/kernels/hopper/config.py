@@ -1,8 +1,11 @@
 """The tile sizes of all kernels. Registers and shared memory leave little choice."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..interface import Operands, Scoring
+
+MOST_V = 256  # Of the columns of one launch of the forward.
 
 
 @dataclass(frozen=True)
@@ -17,12 +20,14 @@ class Config:
     v_head_dim: int
     width: int  # Of the tiles of q and k. TMA fills them up with zeros: there is no copy.
     v_width: int
-    used: int  # The part of `width` that is multiplied, which need not be a power of two.
     rows: int
     columns: int
     held: int = 0
     v_held: int = 0
     stages: int = 2  # The steps whose tiles lie in shared memory at once.
+    substeps: int = 1  # The parts in which the backward finds a step's dP, to save registers.
+    full: bool = False  # Whether the tiles leave no shared memory for rearranging results.
+    halves_last: bool = False  # Whether the forward's last step may take half of the columns.
 
     @property
     def shares_keys(self) -> bool:
@@ -36,24 +41,28 @@ def configure(kernel: str, x: Operands, scoring: Scoring) -> Config:
     width, v_width = (max(32, 1 << (n - 1).bit_length()) for n in dims)
     if kernel == "backward":
         width = max(width, 64)  # The rows of a product, for dQ transposed.
-    used = 192 if 128 < dims[0] <= 192 else width
-    widest = max(used, v_width)
+    width = 192 if 128 < dims[0] <= 192 else width
+    widest = max(width, v_width)
     plain = not (scoring.softcap or scoring.slopes or scoring.dropout_p)  # These need registers.
 
-    def config(rows: int, columns: int, **more: int) -> Config:
-        return Config(*dims, width, v_width, used, rows, columns, **more)
+    def config(rows: int, columns: int, **more: Any) -> Config:
+        return Config(*dims, width, v_width, rows, columns, **more)
 
+    if kernel == "forward" and width > 256:
+        return config(128, 32, held=192 * plain, full=True)
     if kernel == "forward":
-        held = used if v_width <= 128 and not scoring.dropout_p else 0
-        stages = 3 if widest == 192 else 2
-        return config(128, 128 if widest <= 128 else 64, held=held, stages=stages)
+        held = width if v_width <= 128 and not scoring.dropout_p else 0
+        if v_width > 128 or width > 192:
+            return config(128, 64, held=held)
+        # Narrow heads are bound by their softmax, and lose more to the longer code than they gain.
+        return config(128, 128, held=min(held, 128), halves_last=plain and widest > 64)
     if kernel == "dq" and widest <= 128:
         return config(128, 128 if plain else 64)
     if kernel == "dq":
-        return config(128, 64, held=used if plain and widest == 192 else 0)
+        return config(128, 64, held=width if plain and widest == 192 else 0)
     if widest <= 128:
         columns = 128 if plain and widest == 64 else 64
         return config(128, columns, v_held=64 if plain and v_width == 128 else 0)
     if widest == 192 and plain:
-        return config(128, 32, stages=3)
-    return config(64, 64, held=min(used, 128) * plain, v_held=min(v_width, 128) * plain)
+        return config(128, 64, substeps=2, full=True)
+    return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 128) * plain)

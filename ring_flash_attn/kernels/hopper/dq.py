@@ -100,11 +100,13 @@ def _dq_kernel(
     batch, head = batch_head // heads, batch_head % heads
     work = QueryTile(tile, edges, formula, marks, batch, head, heads)
     # V is free early in a step, so at the widest one slot has to do.
-    V_SLOTS: gl.constexpr = 1 if CONFIG.width + CONFIG.v_width == 512 else 2
+    V_SLOTS: gl.constexpr = 1 if CONFIG.width + CONFIG.v_width > 384 else 2
     pipes = Inputs(
-        make_pipe(q_desc, 1), make_pipe(dout_desc, 1), make_pipe(k_desc, 2, CONFIG.stages),
-        make_pipe(v_desc, 2, V_SLOTS),
-    )  # fmt: skip
+        make_pipe(q_desc, CONFIG.width, 1),
+        make_pipe(dout_desc, CONFIG.v_width, 1),
+        make_pipe(k_desc, CONFIG.width, 2, CONFIG.stages),
+        make_pipe(v_desc, CONFIG.v_width, 2, V_SLOTS),
+    )
     descs = Inputs(q_desc, dout_desc, k_desc, v_desc)
     fence_async_shared()
     gl.warp_specialize(
@@ -140,21 +142,21 @@ def _compute(work, pipes, dq_ptr, lse_ptr, delta_ptr, CONFIG: gl.constexpr, HALF
     at = (work.batch * work.heads + work.head).to(gl.int64) * formula.query_count + rows
     shift = shift_of(gl.load(lse_ptr + at, live, -INF))[:, None]
     delta = gl.load(delta_ptr + at, live, 0.0)[:, None]
-    own = row_marks(query_marks(formula, work.batch, work.head, rows))
+    own = query_marks(formula, work.batch, work.head, rows)
 
-    held = hold(take(pipes.q, HALF), CONFIG.used, CONFIG.held, CONFIG.columns)
+    held = hold(take(pipes.q, HALF), CONFIG.held, CONFIG.columns)
     take(pipes.dout, HALF)
-    dq = empty_sums(CONFIG.used)
+    dq = empty_sums(CONFIG.width)
     for step in range(gl.cdiv(tile.stop - tile.start, CONFIG.columns)):
         q, dout = resident(pipes.q.slots, step, HALF), resident(pipes.dout.slots, step, HALF)
         k, key = take(pipes.k, step), tile.start + step * CONFIG.columns
-        s = start_scores(held, q, k, CONFIG.used, CONFIG.held)
-        dp = start_scores((), dout, take(pipes.v, step), CONFIG.v_width, 0)
+        s = start_scores(held, q, k)
+        dp = start_scores((), dout, take(pipes.v, step))
         s = capped(warpgroup_mma_wait(1, deps=[s]), formula)
         if (key < tile.clear_start) | (key > tile.clear_stop - CONFIG.columns):
             s = masked(s, first - key, stop - key)
         if tile.row >= 0:  # See `softmax._step`.
-            p = weights(s, formula, own, column_marks(work.marks, step, s), shift)
+            p = weights(s, formula, row_marks(own, s), column_marks(work.marks, step, s), shift)
             s = times_derivative(p, s, formula)
         dp = warpgroup_mma_wait(0, deps=[dp])
         release(pipes.v, step)

@@ -10,6 +10,7 @@ score, so nothing underflows. A row that comes near overflow stores nothing, and
 sweeps again for it with the usual running maximum.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ...planning.spans import Block
 from ..device import INF, find_work, merge
 from ..interface import Operands, Scoring
-from ..launch import Launch, card
+from ..launch import Launch, Ref, card, in_turn
 from ..tables import Tables
 from ..triton.binding import bind
 from ..triton.scores import boosted
 from .bundles import bundles
-from .config import configure
+from .config import MOST_V, configure
 from .pipes import (
     fill,
     make_barriers,
@@ -42,9 +43,8 @@ from .scores import (
     load_seed,
     make_mark_slots,
     query_marks,
-    row_marks,
 )
-from .softmax import SAFE_SUM, attend
+from .softmax import SAFE_SUM, attend, frozen_steps
 from .tiles import (
     COMPUTE_REGISTERS,
     LAUNCH_OPTIONS,
@@ -55,6 +55,7 @@ from .tiles import (
     accumulator,
     along_rows,
     describe,
+    laid_out,
     load_spans,
     row_addresses,
     store_rows,
@@ -65,6 +66,21 @@ RUNNING, FROZEN, REDO = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: bool) -> Launch:
+    """Registers hold MOST_V columns of the output. Those after them take a launch of their own."""
+    firsts = range(0, x.v.shape[3], MOST_V)
+    return in_turn(*(_bind(x, first, block, scoring, tables, carry) for first in firsts))
+
+
+def _columns(x: Ref, first: int) -> Ref:
+    shape = *x.shape[:3], min(MOST_V, x.shape[3] - first)
+    return replace(x, shape=shape, offset=x.offset + first)
+
+
+def _bind(
+    x: Operands, first: int, block: Block, scoring: Scoring, tables: Tables, carry: bool
+) -> Launch:
+    pitch = x.v.shape[3]
+    x = x._replace(v=_columns(x.v, first), out=_columns(x.out, first))
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
     config = configure("forward", x, scoring)
     keys, width, v_width, group = config.columns, config.width, config.v_width, heads // kv_heads
@@ -83,10 +99,16 @@ def forward(x: Operands, block: Block, scoring: Scoring, tables: Tables, carry: 
         describe(x.k, keys, width),
         describe(x.v, keys, v_width),
         describe(x.out, ROWS.value, v_width) if carry and room else None,
-        *(x.out, x.lse, None if carry else scoring.sinks),
+        *(
+            x.out,
+            x.lse,
+            x.lse if first + MOST_V >= pitch else None,
+            None if carry else scoring.sinks,
+        ),
         *formula_arguments(scoring, block, tables),
         *(table, edges, tiles, query_count, key_count, heads, group, together, turns),
         *(bundle, side_by_side),
+        PITCH=pitch,
         CARRY=carry,
         FREEZE=x.q.dtype == torch.bfloat16 and not scoring.slopes,  # ALiBi's scores keep rising.
         CONFIG=config,
@@ -117,16 +139,18 @@ class QueryTile(NamedTuple):
 
 class Results(NamedTuple):
     out: Any
-    lse: Any
+    pitch: Any  # From one head's vector in `out` to the next.
+    old_lse: Any
+    lse: Any  # None if a later launch needs the old one.
     sinks: Any
     failed: Any  # For each row, the turns in which the frozen sweep stored nothing.
 
 
 @gluon.jit(do_not_specialize_on_alignment=["sinks"])
 def _forward_kernel(
-    q_desc, k_desc, v_desc, old_desc, out, lse, sinks, f, scale_log2, inner, table, edges, tiles,
-    query_count, key_count, heads, group, together, turns, bundle, side_by_side,
-    CARRY: gl.constexpr, FREEZE: gl.constexpr, CONFIG: gl.constexpr,
+    q_desc, k_desc, v_desc, old_desc, out, old_lse, lse, sinks, f, scale_log2, inner, table, edges,
+    tiles, query_count, key_count, heads, group, together, turns, bundle, side_by_side,
+    PITCH: gl.constexpr, CARRY: gl.constexpr, FREEZE: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
     tile, number = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     steps = gl.maximum(gl.cdiv(tile.stop - tile.start, k_desc.block_shape[2]), 1)
@@ -137,7 +161,8 @@ def _forward_kernel(
     todo = (1 << gl.minimum(bundle, turns - work.first)) - 1
 
     failed = gl.allocate_shared_memory(gl.int32, [2, ROWS], SHARED_VECTOR)
-    descs, results = Inputs(q_desc, k_desc, v_desc, old_desc), Results(out, lse, sinks, failed)
+    descs = Inputs(q_desc, k_desc, v_desc, old_desc)
+    results = Results(out, PITCH, old_lse, lse, sinks, failed)
     _sweep(work, todo, descs, results, CONFIG, CARRY, FROZEN if FREEZE else RUNNING)
     if FREEZE:
         FLAGS: gl.constexpr = gl.BlockedLayout([2], [32], [4], [0])
@@ -168,9 +193,10 @@ def _sweep(
     work, todo, descs, results, CONFIG: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr
 ):
     """One pass over the keys of some heads. The pipes of q and old have a slot for each half."""
-    old = None if descs.old is None else make_pipe(descs.old, 1)
-    k, v = make_pipe(descs.k, 2, CONFIG.stages), make_pipe(descs.v, 2, CONFIG.stages)
-    pipes = Inputs(make_pipe(descs.q, 1), k, v, old)
+    old = None if descs.old is None else make_pipe(descs.old, CONFIG.v_width, 1)
+    k = make_pipe(descs.k, CONFIG.width, 2, CONFIG.stages)
+    v = make_pipe(descs.v, CONFIG.v_width, 2, CONFIG.stages)
+    pipes = Inputs(make_pipe(descs.q, CONFIG.width, 1), k, v, old)
     baton = make_barriers(2, 1)
     fence_async_shared()
     gl.warp_specialize(
@@ -217,7 +243,7 @@ def _compute(
     work, todo, pipes, baton, results,
     CONFIG: gl.constexpr, HALF: gl.constexpr, CARRY: gl.constexpr, KIND: gl.constexpr,
 ):  # fmt: skip
-    PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(pipes.k.slots.shape[1]))
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(CONFIG.columns))
     rows = _row_of(work, HALF) + gl.arange(0, ROWS, PER_ROW)
     first, stop = load_spans(work.edges, rows)
     spans = (first - work.tile.start, stop - work.tile.start)
@@ -228,41 +254,45 @@ def _compute(
     done, query_count = 0, work.formula.query_count
     while todo != 0:
         batch_head, live = _head_of(work, todo, HALF), rows < query_count
-        lse_ptr = results.lse + batch_head.to(gl.int64) * query_count + rows
+        places = batch_head.to(gl.int64) * query_count + rows
         old_lse = gl.full([ROWS], -INF, gl.float32, PER_ROW)
         if CARRY:
-            old_lse = gl.load(lse_ptr, live, -INF)
+            old_lse = gl.load(results.old_lse + places, live, -INF)
         elif results.sinks is not None:
             old_lse = gl.maximum(old_lse, gl.load(results.sinks + batch_head % work.heads))
 
         own = query_marks(work.formula, batch_head // work.heads, batch_head % work.heads, rows)
-        mine = (spans, row_marks(own))
-        acc, row_max, row_sum = attend(work, pipes, baton, mine, done, CONFIG, HALF, KIND == FROZEN)
+        acc, row_max, row_sum = attend(
+            work, pipes, baton, (spans, own), done, CONFIG, HALF, KIND == FROZEN
+        )
 
         # Exactly one sweep stores each row, so a failed try never reaches the carried state.
         if KIND == FROZEN:
-            mass = gl.convert_layout(gl.sum(gl.abs(acc), 1), PER_ROW, assert_trivial=True)
-            safe = (row_sum < SAFE_SUM) & (mass < INF)  # False for NaN too.
-            failed |= gl.where(live & ~safe, todo & -todo, 0)
-            live &= safe
+            lead, tail = frozen_steps(work, CONFIG)
+            if lead < tail:
+                mass = laid_out(gl.sum(gl.abs(acc), 1), row_sum)
+                safe = (row_sum < SAFE_SUM) & (mass < INF)  # False for NaN too.
+                failed |= gl.where(live & ~safe, todo & -todo, 0)
+                live &= safe
         elif KIND == REDO:
             live = (failed & todo & -todo) != 0
 
         new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
-        gl.store(lse_ptr, lse, live)
+        if results.lse is not None:
+            gl.store(results.lse + places, lse, live)
         tokens = (batch_head // work.heads).to(gl.int64) * query_count + rows
-        starts = results.out + (tokens * work.heads + batch_head % work.heads) * CONFIG.v_head_dim
+        starts = results.out + (tokens * work.heads + batch_head % work.heads) * results.pitch
         acc *= along_rows(boosted(new_factor, work.formula.f), acc)
         if CARRY:
             if pipes.old is None:
                 addresses, mask = row_addresses(acc, starts, live, CONFIG.v_head_dim)
                 acc += gl.load(addresses, mask) * along_rows(old_factor, acc)
             else:
-                old = take(pipes.old, 2 * done + HALF).load(acc.type.layout)
+                old = take(pipes.old, 2 * done + HALF)[0].load(acc.type.layout)
                 acc += old * along_rows(old_factor, acc)
                 fence_async_shared()  # Or TMA could overtake the loads.
                 release(pipes.old, 2 * done + HALF)
-        store_rows(acc, starts, live, CONFIG.v_head_dim)
+        store_rows(acc, starts, live, CONFIG.v_head_dim, CONFIG)
         todo &= todo - 1
         done += 1
     if KIND == FROZEN:

@@ -4,8 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..triton.scores import boosted
-from .pipes import slot_of
-from .scores import capped, column_marks, key_marks, row_marks, times_derivative, weights
+from .scores import (
+    capped,
+    column_marks,
+    key_marks,
+    per_column,
+    row_marks,
+    times_derivative,
+    weights,
+)
 from .tiles import load_spans, masked, opaque_zero, store_rows
 
 
@@ -22,15 +29,10 @@ def weigh(s, work, tile, shared, keys, places, at):
     # would spill, and is compiled out.
     p = s
     if tile.row >= 0 if formula.inner is None else True:
-        own = row_marks(key_marks(formula, batch, head, places))
-        shift = per_query(shared.shift, step, s)
+        own = row_marks(key_marks(formula, batch, head, places), s)
+        shift = per_column(shared.shift, step, s)
         p = weights(s, formula, column_marks(shared.marks, step, s), own, shift)
     return p, times_derivative(p, s, formula)
-
-
-@gluon.jit
-def per_query(slots, step, s):
-    return slot_of(slots, step).load(gl.SliceLayout(0, s.type.layout))[None, :]
 
 
 @gluon.jit
@@ -39,13 +41,13 @@ def store_dk(sums, work, results, keys, CONFIG: gl.constexpr):
     WIDTH: gl.constexpr = sums[0].shape[1]
     for n in gl.static_range(len(sums)):
         dk = sums[n] * work.formula.f.scale
-        store_rows(dk, starts + n * WIDTH, live, CONFIG.head_dim - n * WIDTH)
+        store_rows(dk, starts + n * WIDTH, live, CONFIG.head_dim - n * WIDTH, CONFIG)
 
 
 @gluon.jit
 def store_dv(dv, work, results, keys, CONFIG: gl.constexpr):
     starts, live = _rows_in(results.dv, work, results, keys, CONFIG.v_head_dim)
-    store_rows(boosted(dv, work.formula.f), starts, live, CONFIG.v_head_dim)
+    store_rows(boosted(dv, work.formula.f), starts, live, CONFIG.v_head_dim, CONFIG)
 
 
 @gluon.jit

@@ -1,6 +1,9 @@
-"""Pipes: shared-memory slots that pass between writers and the compute warpgroups."""
+"""Pipes: shared-memory slots that pass between writers and the compute warpgroups.
 
-from typing import NamedTuple
+A tile is a tuple of pieces, side by side. There is one piece, unless its width is no power of two.
+"""
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,7 +16,7 @@ from .versions import tma_load
 class Pipe(NamedTuple):
     """The steps use the slots in turn."""
 
-    slots: gl.shared_memory_descriptor
+    slots: Any  # An array for each piece.
     full: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
 
@@ -35,17 +38,21 @@ def retire_barriers(barriers):
 
 
 @gluon.jit
-def make_slots(desc, COUNT: gl.constexpr):
-    """Room for COUNT tiles of `desc`."""
+def make_slots(desc, COUNT: gl.constexpr, WIDTH: gl.constexpr):
+    """Room for COUNT tiles, whose pieces are the blocks of `desc`."""
     SHAPE: gl.constexpr = [COUNT, desc.block_shape[2], desc.block_shape[3]]
     LAYOUT: gl.constexpr = swizzled(desc.block_shape[3], desc.dtype.primitive_bitwidth)
-    return gl.allocate_shared_memory(desc.dtype, SHAPE, LAYOUT)
+    slots = ()
+    for _ in gl.static_range(WIDTH // desc.block_shape[3]):
+        slots += (gl.allocate_shared_memory(desc.dtype, SHAPE, LAYOUT),)
+    return slots
 
 
 @gluon.jit
-def make_pipe(desc, READERS: gl.constexpr, COUNT: gl.constexpr = 2):
-    """A pipe of the tiles of `desc`, for the loader to fill. READERS warpgroups read each tile."""
-    return Pipe(make_slots(desc, COUNT), make_barriers(COUNT, 1), make_barriers(COUNT, READERS))
+def make_pipe(desc, WIDTH: gl.constexpr, READERS: gl.constexpr, COUNT: gl.constexpr = 2):
+    """A pipe for the loader to fill. READERS warpgroups read each tile."""
+    slots = make_slots(desc, COUNT, WIDTH)
+    return Pipe(slots, make_barriers(COUNT, 1), make_barriers(COUNT, READERS))
 
 
 @gluon.jit
@@ -55,8 +62,9 @@ def retire_pipe(pipe):
 
 
 @gluon.jit
-def load(desc, batch, head, token, full, slot):
-    tma_load(desc, [batch, head, token, 0], full, slot)
+def load(desc, batch, head, token, full, tile):
+    for n in gl.static_range(len(tile)):
+        tma_load(desc, [batch, head, token, n * desc.block_shape[3]], full, tile[n])
 
 
 @gluon.jit
@@ -65,30 +73,35 @@ def slot_of(slots, step):
 
 
 @gluon.jit
+def tile_of(slots, step):
+    return [slot_of(x, step) for x in slots]
+
+
+@gluon.jit
 def _parity(pipe, step):
-    return (gl.to_tensor(step).to(gl.uint32) // pipe.slots.shape[0] & 1).to(gl.int32)
+    return (gl.to_tensor(step).to(gl.uint32) // pipe.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
 def claim(pipe, step):
     """Wait until the step's slot may be written. A new barrier lets a wait for parity 1 pass."""
     mbarrier.wait(slot_of(pipe.free, step), _parity(pipe, step) ^ 1)
-    return slot_of(pipe.slots, step)
+    return tile_of(pipe.slots, step)
 
 
 @gluon.jit
 def fill(pipe, step, desc, batch, head, token):
     """Start loading a tile into the step's slot, once that is free."""
-    slot, full = claim(pipe, step), slot_of(pipe.full, step)
-    mbarrier.expect(full, desc.block_type.nbytes)
-    load(desc, batch, head, token, full, slot)
+    tile, full = claim(pipe, step), slot_of(pipe.full, step)
+    mbarrier.expect(full, len(tile) * desc.block_type.nbytes)
+    load(desc, batch, head, token, full, tile)
 
 
 @gluon.jit
 def take(pipe, step):
     """Wait until the step's slot may be read."""
     mbarrier.wait(slot_of(pipe.full, step), _parity(pipe, step))
-    return slot_of(pipe.slots, step)
+    return tile_of(pipe.slots, step)
 
 
 @gluon.jit

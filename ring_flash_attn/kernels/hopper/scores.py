@@ -16,7 +16,7 @@ from ..interface import Scoring
 from ..tables import Tables
 from ..triton.scores import features
 from .pipes import fill, slot_of
-from .tiles import LOADER_VECTOR, LOG2E, SHARED_VECTOR, tanh
+from .tiles import LOADER_VECTOR, LOG2E, SHARED_VECTOR, along_rows, tanh
 from .versions import sync_threads
 
 
@@ -115,16 +115,20 @@ def fill_keys(pipe, step, desc, formula, slots, batch, head, kv_head, key):
 
 
 @gluon.jit
-def column_marks(slots, step, s):
-    """Ready to broadcast against `s`."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(0, s.type.layout)
-    found = [slot_of(x[0], step).load(LAYOUT)[None, :] if len(x) else 0 for x in slots]
-    return Marks(*found)
+def per_column(slots, step, s, N: gl.constexpr = 0):
+    """Ready to broadcast against `s`, which has part N of the step's columns."""
+    values = slot_of(slots, step).slice(N * s.shape[1], s.shape[1])
+    return values.load(gl.SliceLayout(0, s.type.layout))[None, :]
 
 
 @gluon.jit
-def row_marks(marks):
-    return Marks(*[x[:, None] for x in marks])
+def column_marks(slots, step, s):
+    return Marks(*[per_column(x[0], step, s) if len(x) else 0 for x in slots])
+
+
+@gluon.jit
+def row_marks(marks, s):
+    return Marks(*[along_rows(x, s) for x in marks])
 
 
 @gluon.jit

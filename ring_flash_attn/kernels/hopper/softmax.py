@@ -10,15 +10,33 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..device import INF, NO_MAX
 from .pipes import release, take
-from .products import hold, start_scores
-from .scores import biased, capped, column_marks, dropped
-from .tiles import ROWS, along_rows, as_operand, masked, opaque_zero, round_now, zeros
+from .products import hold, rows_of, start_scores
+from .scores import biased, capped, column_marks, dropped, row_marks
+from .tiles import (
+    ROWS,
+    along_rows,
+    as_operand,
+    laid_out,
+    masked,
+    opaque_zero,
+    resident,
+    round_now,
+    zeros,
+)
 
 # Below this, a sum of weights leaves `merge` the range that it needs.
 SAFE_SUM = gl.constexpr(2.0**64)
-# The keys at a tile's end that get the running maximum. Under it a row's largest weight is exactly
-# 1, and is not rounded. In language models that weight is mostly on the first or the nearest keys.
-_NEAREST = gl.constexpr(256)
+# A weight of exactly 1 is not rounded, and in language models the large weights are on the first
+# and the nearest keys. So over a tile's last _NEAREST keys, `row_max` follows each step's own
+# maximum: upwards, and also downwards by _SLACK bits in all.
+_NEAREST, _SLACK = gl.constexpr(256), gl.constexpr(8)
+
+
+@gluon.jit
+def frozen_steps(work, CONFIG: gl.constexpr):
+    """Their range. Before it every span has begun, so every row with keys has a real maximum."""
+    lead = (work.tile.clear_start - work.tile.start) // CONFIG.columns + 1
+    return lead, work.steps - _NEAREST // CONFIG.columns
 
 
 @gluon.jit
@@ -32,73 +50,87 @@ def attend(
     """
     tile, formula, before = work.tile, work.formula, done * work.steps
     q = take(pipes.q, 2 * done + HALF)
-    held = hold(q, CONFIG.used, CONFIG.held, CONFIG.columns)
-
-    s = start_scores(held, q, take(pipes.k, before), CONFIG.used, CONFIG.held)
-    s = warpgroup_mma_wait(0, deps=[s])
-    if CONFIG.held == CONFIG.used:
+    held = hold(q, CONFIG.held, CONFIG.columns)
+    s = warpgroup_mma_wait(0, deps=[start_scores(held, q, take(pipes.k, before))])
+    if CONFIG.held == CONFIG.width:
         release(pipes.q, 2 * done + HALF)
     release(pipes.k, before)
-    keys = column_marks(work.marks, before, s)
-    s = biased(_cap_and_mask(s, work, mine[0], opaque_zero(done)), formula, mine[1], keys)
+    own, keys = row_marks(mine[1], s), column_marks(work.marks, before, s)
+    s = biased(_cap_and_mask(s, work, mine[0], opaque_zero(done)), formula, own, keys)
     row_max = gl.maximum(gl.max(s, 1) * formula.scale_log2, NO_MAX)
     p = gl.exp2(s * formula.scale_log2 - row_max[:, None])
     # P stays in fp32 until its product. Carried in 16 bits, it would take a register for each half.
-    row_sums, p = _thread_sums(p), dropped(p, formula, mine[1], keys, 0.0)
+    row_sums, p = _thread_sums(p), dropped(p, formula, own, keys, 0.0)
     state = (zeros(ROWS, CONFIG.v_width), p, row_max, row_sums)
 
-    # After `lead` steps every span has begun, so every row that has keys has a real maximum.
-    lead = (tile.clear_start - tile.start) // CONFIG.columns + 1
-    tail = work.steps - _NEAREST // CONFIG.columns
-    for step in range(1, work.steps):
+    given, last = (held, q, work, pipes, baton, mine, done), work.steps - 1
+    # In short documents many steps are last ones, and half of those have few keys.
+    FEW: gl.constexpr = CONFIG.columns // 2
+    few = tile.stop - tile.start <= last * CONFIG.columns + FEW
+    halved = (last > 0) & few if CONFIG.halves_last else False
+    lead, tail = frozen_steps(work, CONFIG)
+    SLACK: gl.constexpr = _SLACK * CONFIG.columns / _NEAREST
+    for step in range(1, work.steps - halved):
         rescale = (step < lead) | (step >= tail) if FREEZE else True
-        state = _step(state, held, q, work, pipes, baton, mine, done, step, rescale, CONFIG, HALF)
-    if CONFIG.held < CONFIG.used:
-        release(pipes.q, 2 * done + HALF)
+        slack = gl.where(step >= tail, SLACK, 0.0)
+        state = _step(state, given, step, rescale, slack, CONFIG.columns, HALF)
+    if halved:
+        found = _finish(_step(state, given, last, True, SLACK, FEW, HALF), given, CONFIG, HALF)
+    else:
+        found = _finish(state, given, CONFIG, HALF)
+    return found
 
+
+@gluon.jit
+def _finish(state, given, CONFIG: gl.constexpr, HALF: gl.constexpr):
+    """The last step's product with V."""
     acc, p, row_max, row_sums = state
-    p, last = as_operand(p, q.dtype, CONFIG.v_width), before + work.steps - 1
-    acc = warpgroup_mma(p, take(pipes.v, last), acc, is_async=True)
-    row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout, assert_trivial=True)
+    _, q, work, pipes, _, _, done = given
+    if CONFIG.held < CONFIG.width:
+        release(pipes.q, 2 * done + HALF)
+    p, last = as_operand(p, q[0].dtype, CONFIG.v_width), (done + 1) * work.steps - 1
+    acc = warpgroup_mma(p, take(pipes.v, last)[0].slice(0, p.shape[1]), acc, is_async=True)
+    row_sum = laid_out(gl.sum(row_sums, 1), row_max)
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(pipes.v, last)
     return acc, row_max, row_sum
 
 
 @gluon.jit
-def _step(
-    state, held, q, work, pipes, baton, mine, done, step, rescale,
-    CONFIG: gl.constexpr, HALF: gl.constexpr,
-):  # fmt: skip
-    """This step's scores and softmax, beside the previous step's product with V."""
+def _step(state, given, step, rescale, slack, KEYS: gl.constexpr, HALF: gl.constexpr):
+    """The scores and softmax of this step's first KEYS, beside the last step's product with V."""
     acc, p, row_max, row_sums = state
+    held, q, work, pipes, baton, mine, done = given
     formula = work.formula
-    p, now = as_operand(round_now(p, q), q.dtype, acc.shape[1]), done * work.steps + step
+    p, now = as_operand(round_now(p, q[0]), q[0].dtype, acc.shape[1]), done * work.steps + step
+    if len(q) * q[0].shape[1] > 256:  # Its many descriptors would take registers.
+        q = resident(pipes.q.slots, step, HALF)
     k = take(pipes.k, now)
     # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
     # first step takes no turn.
     mbarrier.wait(baton.index(HALF), ((now - done) & 1) ^ HALF)
-    s = start_scores(held, q, k, CONFIG.used, CONFIG.held)
-    acc = warpgroup_mma(p, take(pipes.v, now - 1), acc, is_async=True)
+    s = start_scores(held, q, rows_of(k, 0, KEYS))
+    acc = warpgroup_mma(p, take(pipes.v, now - 1)[0], acc, is_async=True)
     mbarrier.arrive(baton.index(1 - HALF))
     s = warpgroup_mma_wait(1, deps=[s])
     release(pipes.k, now)
-    s = _cap_and_mask(s, work, mine[0], step)
+    s = _cap_and_mask(s, work, mine[0], step * p.shape[1])
 
     # Always true, which the compiler cannot know. Without a branch here, ptxas moves the wait for
     # P V above the softmax, and the two no longer overlap.
     old_max = row_max
     if work.tile.row >= 0:
-        keys = column_marks(work.marks, now, s)
-        s = biased(s, formula, mine[1], keys)
+        own, keys = row_marks(mine[1], s), column_marks(work.marks, now, s)
+        s = biased(s, formula, own, keys)
         if rescale:
-            row_max = gl.maximum(row_max, gl.max(s, 1) * formula.scale_log2)
+            own_max = laid_out(gl.max(s, 1), row_max) * formula.scale_log2
+            row_max = gl.maximum(row_max - slack, own_max)
             # A factor that underflows must not hide that frozen weights were too large.
             row_sums = gl.where(row_sums >= SAFE_SUM, INF, row_sums)
             row_sums *= along_rows(gl.exp2(old_max - row_max), row_sums)
-        s = gl.exp2(s * formula.scale_log2 - row_max[:, None])
-        row_sums += _thread_sums(s)
-        s = dropped(s, formula, mine[1], keys, 0.0)
+        s = gl.exp2(s * formula.scale_log2 - along_rows(row_max, s))
+        row_sums += laid_out(_thread_sums(s), row_sums)
+        s = dropped(s, formula, own, keys, 0.0)
 
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(pipes.v, now - 1)
@@ -108,8 +140,8 @@ def _step(
 
 
 @gluon.jit
-def _cap_and_mask(s, work, spans, step):
-    s, tile, key = capped(s, work.formula), work.tile, step * s.shape[1]
+def _cap_and_mask(s, work, spans, key):
+    s, tile = capped(s, work.formula), work.tile
     if (key < tile.clear_start - tile.start) | (key > tile.clear_stop - tile.start - s.shape[1]):
         s = masked(s, spans[0] - key, spans[1] - key)
     return s

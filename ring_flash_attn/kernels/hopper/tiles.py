@@ -55,11 +55,12 @@ class Descriptor(TensorDescriptor):
     address = property(lambda self: functools.partial(_Placed, self, self.base.address))
 
 
-def describe(x: Ref, rows: int, columns: int) -> TensorDescriptor:
-    """For tiles of one head, addressed as (batch row, head, token, column)."""
+def describe(x: Ref, rows: int, width: int) -> TensorDescriptor:
+    """For the pieces of tiles of one head, addressed as (batch row, head, token, column)."""
     by_batch, by_token, by_head = outer_strides(x)
     batch, tokens, heads, head_dim = x.shape
     shape, strides = [batch, heads, tokens, head_dim], [by_batch, by_head, by_token, 1]
+    columns = min(width & -width, 256)
     layout = _described(columns, x.dtype.itemsize)
     return Descriptor(x, shape, strides, [1, 1, rows, columns], layout)
 
@@ -98,9 +99,24 @@ def zeros(HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
 
 
 @gluon.jit
+def laid_out(x, like):
+    return gl.convert_layout(x, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def along_rows(vector, x):
     """A value per row, ready to broadcast against `x`. All layouts here place rows alike."""
     return gl.convert_layout(vector, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def split(x, PARTS: gl.constexpr):
+    """An accumulator's columns, in one or two parts. No register moves."""
+    parts = (x,)
+    if PARTS == 2:
+        halves = x.reshape(ROWS, 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        parts = [gl.convert_layout(y, accumulator(y.shape[1]), assert_trivial=True) for y in halves]
+    return parts
 
 
 @gluon.jit
@@ -129,7 +145,7 @@ def masked(s, first, stop):
     takes half the instructions that comparing the columns with both ends would.
     """
     columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
-    first, stop = _held_below(first[:, None], columns), _held_below(stop[:, None], columns)
+    first, stop = [_held_below(along_rows(x, s), columns) for x in (first, stop)]
     seen = gl.inline_asm_elementwise(
         "bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", [first, stop - first], gl.int32, True, 1
     )
@@ -154,7 +170,7 @@ def opaque_zero(count):
 @gluon.jit
 def resident(slots, step, slot=0):
     """A tile that stays, with its wgmma descriptors made anew in each step."""
-    return slots.index(slot + opaque_zero(step))
+    return [x.index(slot + opaque_zero(step)) for x in slots]
 
 
 @gluon.jit
@@ -178,9 +194,9 @@ def row_addresses(x, starts, live, HEAD_DIM: gl.constexpr):
 
 
 @gluon.jit
-def store_rows(x, starts, live, HEAD_DIM: gl.constexpr):
+def store_rows(x, starts, live, HEAD_DIM: gl.constexpr, CONFIG: gl.constexpr):
     DTYPE: gl.constexpr = starts.dtype.element_ty
-    if DTYPE.primitive_bitwidth == 16:  # For 16-byte stores.
+    if DTYPE.primitive_bitwidth == 16 and not CONFIG.full:  # For 16-byte stores.
         x = gl.convert_layout(x.to(DTYPE), _eight_in_a_row(x.shape[1]))
     addresses, mask = row_addresses(x, starts, live, HEAD_DIM)
     gl.store(addresses, x, mask)
