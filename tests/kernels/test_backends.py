@@ -160,7 +160,8 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
         (192, 128, BF16, {"step": "only"}, 80),
         (512, 512, BF16, {"step": "only"}, 148),
         (256, 256, FP16, {}, 60),  # In the epilogue, where the old output is read.
-        (256, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # The most shared memory.
+        (256, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # The most shared memory,
+        (512, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # and the forward's most.
     ],
 )
 @pytest.mark.sweep

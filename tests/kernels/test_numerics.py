@@ -93,7 +93,8 @@ def test_the_nearest_keys_largest_weight_is_not_rounded(target, tokens, size):
 
 
 def test_only_some_rows_of_a_tile_may_need_a_second_sweep(target):
-    inputs = keys_scoring([0.0] * 200 + [90.0] * 100, target.case)
+    after = 800 if target.case.device == "cuda" else 0  # The nearest keys are never frozen.
+    inputs = keys_scoring([0.0] * 300 + [90.0] * 100 + [0.0] * after, target.case)
     inputs["given"]["q"][::3] = 0.0
     target.check(world=2, layout="striped", **inputs)
 
@@ -123,6 +124,13 @@ def test_the_scale_may_be_zero_or_negative(target, scale):
 def test_a_soft_cap_is_accurate_at_any_size(target, softcap):
     need(target, "softcap")
     target.check(world=2, softcap=softcap, scale=0.5)
+
+
+def test_a_soft_cap_is_accurate_on_wide_heads(target):
+    """On `hopper` their backward has another tanh than their forward."""
+    if target.case.backend != "hopper":
+        pytest.skip("is about hopper")
+    target.check(lengths=(300,), size=512, softcap=30.0, scale=1.0)
 
 
 def test_a_nan_stays_out_of_other_heads_and_batch_rows(target):

@@ -3,6 +3,7 @@
 One warp loads. Two warpgroups keep dK and dV in registers and work on transposed scores, so that
 P and dS feed the next products straight from registers. `narrow.py` and `wide.py` divide the work
 between them in two ways. The first can find dQ in the same pass. Else `dq.py` does, in a second.
+Heads above 256 take the portable kernels of `triton/stored.py`.
 """
 
 from typing import Any, NamedTuple

@@ -24,10 +24,11 @@ class Config:
     columns: int
     held: int = 0
     v_held: int = 0
-    stages: int = 2  # The steps whose tiles lie in shared memory at once.
     substeps: int = 1  # The parts in which the backward finds a step's dP, to save registers.
     full: bool = False  # Whether the tiles leave no shared memory for rearranging results.
     halves_last: bool = False  # Whether the forward's last step may take half of the columns.
+
+    stages = 2  # The steps whose tiles lie in shared memory at once.
 
     @property
     def shares_keys(self) -> bool:

@@ -7,7 +7,7 @@ loads hide behind the end of the one before. `bundles.py` says how many.
 In bf16 each row's maximum is frozen between its first and last keys, which takes all rescaling out
 of most steps; bf16 has the exponent range for the larger weights. The frozen maximum is a real
 score, so nothing underflows. A row that comes near overflow stores nothing, and the same program
-sweeps again for it with the usual running maximum.
+sweeps again for it with a running maximum.
 """
 
 from dataclasses import replace

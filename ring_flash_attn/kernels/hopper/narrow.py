@@ -68,10 +68,8 @@ def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: g
         for n in gl.static_range(CONFIG.columns // QUERIES):
             dp = warpgroup_mma_wait(0, deps=[dp])
             delta = per_column(shared.delta, step, dp, n)
-            ds, weights = (
-                score_gradient(factor[n], dp, delta, formula),
-                unless_dropped(p[n], formula),
-            )
+            ds = score_gradient(factor[n], dp, delta, formula)
+            weights = unless_dropped(p[n], formula)
             if n + 1 < CONFIG.substeps:  # Rounding frees the registers for the next dP.
                 ds, weights = round_now(ds, q[0]), round_now(weights, q[0])
                 dp = start_scores(held, v, rows_of(dout, n + 1, QUERIES))

@@ -1,6 +1,6 @@
 """Pipes: shared-memory slots that pass between writers and the compute warpgroups.
 
-A tile is a tuple of pieces, side by side. There is one piece, unless its width is no power of two.
+A tile is a tuple of pieces, side by side. It has several if it is 192 or 512 wide.
 """
 
 from typing import Any, NamedTuple

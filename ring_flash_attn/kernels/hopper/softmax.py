@@ -28,7 +28,7 @@ from .tiles import (
 SAFE_SUM = gl.constexpr(2.0**64)
 # A weight of exactly 1 is not rounded, and in language models the large weights are on the first
 # and the nearest keys. So over a tile's last _NEAREST keys, `row_max` follows each step's own
-# maximum: upwards, and also downwards by _SLACK bits in all.
+# maximum, even downwards, by at most _SLACK bits in all. The sums lose that much range.
 _NEAREST, _SLACK = gl.constexpr(256), gl.constexpr(8)
 
 
@@ -98,7 +98,7 @@ def _finish(state, given, CONFIG: gl.constexpr, HALF: gl.constexpr):
 
 @gluon.jit
 def _step(state, given, step, rescale, slack, KEYS: gl.constexpr, HALF: gl.constexpr):
-    """The scores and softmax of this step's first KEYS, beside the last step's product with V."""
+    """The softmax of this step's first KEYS, beside the previous step's product with V."""
     acc, p, row_max, row_sums = state
     held, q, work, pipes, baton, mine, done = given
     formula = work.formula
