@@ -35,6 +35,11 @@ class Config:
         """Whether dK and dV outgrow the registers of one warpgroup."""
         return self.rows == 64
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the forward's products last long enough to hide part of a softmax."""
+        return max(self.width, self.v_width) > 32
+
 
 def configure(kernel: str, x: Operands, scoring: Scoring) -> Config:
     """For "forward", "backward" or "dq"."""

@@ -73,9 +73,10 @@ def attend(
     for step in range(1, work.steps - halved):
         rescale = (step < lead) | (step >= tail) if FREEZE else True
         slack = gl.where(step >= tail, SLACK, 0.0)
-        state = _step(state, given, step, rescale, slack, CONFIG.columns, HALF)
+        state = _step(state, given, step, rescale, slack, CONFIG.columns, CONFIG, HALF, FREEZE)
     if halved:
-        found = _finish(_step(state, given, last, True, SLACK, FEW, HALF), given, CONFIG, HALF)
+        half = _step(state, given, last, True, SLACK, FEW, CONFIG, HALF, FREEZE)
+        found = _finish(half, given, CONFIG, HALF)
     else:
         found = _finish(state, given, CONFIG, HALF)
     return found
@@ -97,24 +98,29 @@ def _finish(state, given, CONFIG: gl.constexpr, HALF: gl.constexpr):
 
 
 @gluon.jit
-def _step(state, given, step, rescale, slack, KEYS: gl.constexpr, HALF: gl.constexpr):
+def _step(
+    state, given, step, rescale, slack,
+    KEYS: gl.constexpr, CONFIG: gl.constexpr, HALF: gl.constexpr, FREEZE: gl.constexpr,
+):  # fmt: skip
     """The softmax of this step's first KEYS, beside the previous step's product with V."""
     acc, p, row_max, row_sums = state
     held, q, work, pipes, baton, mine, done = given
     formula = work.formula
     p, now = as_operand(round_now(p, q[0]), q[0].dtype, acc.shape[1]), done * work.steps + step
-    if len(q) * q[0].shape[1] > 256:  # Its many descriptors would take registers.
+    if CONFIG.width > 256:  # Its many descriptors would take registers.
         q = resident(pipes.q.slots, step, HALF)
     k = take(pipes.k, now)
     # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
     # first step takes no turn.
-    mbarrier.wait(baton.index(HALF), ((now - done) & 1) ^ HALF)
+    if CONFIG.takes_turns:
+        mbarrier.wait(baton.index(HALF), ((now - done) & 1) ^ HALF)
     s = start_scores(held, q, rows_of(k, 0, KEYS))
     acc = warpgroup_mma(p, take(pipes.v, now - 1)[0], acc, is_async=True)
-    mbarrier.arrive(baton.index(1 - HALF))
+    if CONFIG.takes_turns:
+        mbarrier.arrive(baton.index(1 - HALF))
     s = warpgroup_mma_wait(1, deps=[s])
     release(pipes.k, now)
-    s = _cap_and_mask(s, work, mine[0], step * p.shape[1])
+    s = _cap_and_mask(s, work, mine[0], step * CONFIG.columns)
 
     # Always true, which the compiler cannot know. Without a branch here, ptxas moves the wait for
     # P V above the softmax, and the two no longer overlap.
@@ -125,8 +131,8 @@ def _step(state, given, step, rescale, slack, KEYS: gl.constexpr, HALF: gl.const
         if rescale:
             own_max = laid_out(gl.max(s, 1), row_max) * formula.scale_log2
             row_max = gl.maximum(row_max - slack, own_max)
-            # A factor that underflows must not hide that frozen weights were too large.
-            row_sums = gl.where(row_sums >= SAFE_SUM, INF, row_sums)
+            if FREEZE:  # A factor that underflows must not hide that frozen weights were too large.
+                row_sums = gl.where(row_sums >= SAFE_SUM, INF, row_sums)
             row_sums *= along_rows(gl.exp2(old_max - row_max), row_sums)
         s = gl.exp2(s * formula.scale_log2 - along_rows(row_max, s))
         row_sums += laid_out(_thread_sums(s), row_sums)
