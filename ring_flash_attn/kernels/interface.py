@@ -72,6 +72,9 @@ class Backend(Protocol):
     def backward(self, x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
         """Overwrite `dk` and `dv`, and add to `dq`, which is unrounded and lacks `scale`."""
 
+    def finishes_dq(self, shape: Shape, scoring: Scoring) -> bool:
+        """Whether `backward` also takes a 16-bit `dq`, which it overwrites with the result."""
+
     def delta(self, x: Operands) -> Launch:
         """Find `delta`, and zero `dq` if there is one."""
 
@@ -92,7 +95,8 @@ class Kernels:
     def backward(self, x: Operands, block: Block, scoring: Scoring) -> Launch | None:
         if block.spans.pairs and x.q.shape[0]:
             return self.backend.backward(x, block, scoring, self.tables)
-        return self.move([Sum(for_one_member(x.dk)), Sum(for_one_member(x.dv))])
+        overwritten = (x.dk, x.dv, x.dq) if x.dq.dtype.itemsize == 2 else (x.dk, x.dv)
+        return self.move([Sum(for_one_member(y)) for y in overwritten])
 
     def delta(self, x: Operands) -> Launch | None:
         return self.backend.delta(x) if math.prod(x.delta.shape) else None
@@ -100,6 +104,10 @@ class Kernels:
     def move(self, sums: Sequence[Sum]) -> Launch | None:
         some = tuple(x for x in sums if math.prod(x.target.shape) and not _changes_nothing(x))
         return self.backend.move(some) if some else None
+
+
+def never(shape: Shape, scoring: Scoring) -> bool:
+    return False
 
 
 def for_one_member(x: Ref) -> Ref:

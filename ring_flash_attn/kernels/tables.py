@@ -67,11 +67,19 @@ class Tables:
     def tiling(self, spans: Spans, size: int) -> Tiling:
         return self.derive((spans, size), lambda: spans.tiled(size))
 
-    def work(self, spans: Spans, size: int, skip_idle: bool) -> tuple[Tensor, Tensor, int]:
-        """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch."""
-        table, busy, edges = self.tiling(spans, size)
-        on_device = self.derive((spans, size, "work"), lambda: self._send(table, edges))
-        return on_device[0], on_device[1], busy if skip_idle else len(table)
+    def work(
+        self, spans: Spans, size: int, skip_idle: bool, at_once: float | None = None
+    ) -> tuple[Tensor, Tensor, int]:
+        """`Tiling.table` and `Tiling.edges` on the device, and how many tiles to launch.
+
+        With `at_once`, the table is `Tiling.in_bands`.
+        """
+        tiling = self.tiling(spans, size)
+        table, edges = self.derive(
+            (spans, size, at_once),
+            lambda: self._send(tiling.in_bands(at_once) if at_once else tiling.table, tiling.edges),
+        )
+        return table, edges, tiling.busy if skip_idle else len(tiling.table)
 
     def global_indices(self, block: Block) -> list[Tensor]:
         """The `token` and `place` of the block's queries, and its keys, as int32."""

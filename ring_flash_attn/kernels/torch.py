@@ -10,13 +10,14 @@ from torch import Tensor
 from ..planning.spans import Block
 from ..planning.spec import Shape, accum_dtype
 from . import dropout
-from .interface import Operands, Scoring, Sum, Term
+from .interface import Operands, Scoring, Sum, Term, never
 from .launch import on_tensors
 from .merge import merge_rows
 from .tables import Tables
 
 QUERIES, KEYS = 128, 512
 _ELEMENTS = 2**24  # Of a temporary, which bounds the memory.
+finishes_dq = never
 
 
 def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:

@@ -18,6 +18,7 @@ from .layers import Layer
 # A backward computes this share of a rank's own block first, to hide the first keys' way, and the
 # rest last, to hide that of the last gradients, which have twice the bytes.
 EARLY_SHARE = 1 / 3
+_BAND = 1024  # Rows.
 
 
 class Queries(NamedTuple):
@@ -125,11 +126,18 @@ class Tiling(NamedTuple):
     busy: int  # The leading lines that have any column.
     edges: Array  # (first, stop) of every row, padded to whole tiles. (0, 0) if it sees nothing.
 
-    @property
-    def even(self) -> bool:
-        """Whether all busy tiles have the same number of columns."""
-        line = self.table.item
-        return line(0, 2) - line(0, 1) == line(self.busy - 1, 2) - line(self.busy - 1, 1)
+    def in_bands(self, at_once: float) -> Array:
+        """The table with neighbouring tiles together, since they read the same columns.
+
+        `at_once` tiles run at a time. Bands go longest first. The shortest tiles stay last, as many
+        as will fill the gaps beside half of a longest one.
+        """
+        lengths = self.table[:, 2] - self.table[:, 1]
+        last = lengths[::-1].cumsum().searchsorted(at_once * int(lengths[0]) / 2) + 1
+        bands = self.table[: max(len(lengths) - last, 0), 0] // _BAND
+        _, first, band = np.unique(bands, return_index=True, return_inverse=True)
+        order = np.argsort(first[band], kind="stable")
+        return np.concatenate([self.table[order], self.table[len(order) :]])
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,7 @@ class Pass(NamedTuple):
     dlse: bool = False
     accumulate: bool = False  # Kernels add to their own results, which are then in `accum_dtype`.
     cross: bool = False  # The keys are not the queries' tokens.
+    finishes_dq: bool = False  # A lone kernel can scale and round dq itself, to 16 bits.
 
     def under(self, spec: Spec) -> "Pass":
         accumulate = spec.accumulate or len(spec.layers) > 1
@@ -41,11 +42,12 @@ class _Stage(NamedTuple):
 
 def _pipeline(stages: Sequence[_Stage]) -> list[Op]:
     ops: list[Op] = []
-    padded = [_Stage(), _Stage(), *stages, _Stage(), _Stage()]
+    padded = [_Stage(), _Stage(), *stages, _Stage()]
     for before, now, after in zip(padded, padded[1:], padded[2:], strict=False):
         ops += Move(after.pack), Move(now.unpack), Exchange([*after.fetch, *before.back])
         ops += *now.work, Move(before.collect)
-    return ops
+    # No kernel hides the last results' way, so they leave before those ahead of them are collected.
+    return [*ops[:-1], Exchange(stages[-1].back), ops[-1], Move(stages[-1].collect)]
 
 
 @functools.lru_cache(256)
@@ -223,9 +225,9 @@ class _Builder(Tensors):
 
     def totals(self, names: Sequence[str], heads: range, whole: bool) -> Fields:
         """Kernels write to the `whole` results if they can, and else to buffers of their own."""
-        summed_in = {"dq": self.accum}
+        summed_in = {} if self.task.finishes_dq else {"dq": self.accum}
         if self.route.stages or self.task.accumulate:  # Or each merge would add a rounding.
-            summed_in |= {"out": self.accum, "lse": torch.float64}
+            summed_in = {"dq": self.accum, "out": self.accum, "lse": torch.float64}
         found = {name: self.results[name] for name in names}
         for name, result in found.items():
             if (dtype := summed_in.get(name, result.dtype)) != result.dtype or not whole:
@@ -242,7 +244,7 @@ class _Builder(Tensors):
 
     def delta(self, x: Fields) -> list[Op]:
         found = {n: self.caller[n] for n in ("out", "dout", "dlse", "delta") if n in self.caller}
-        return [Delta(found | {name: x[name] for name in x.keys() & {"dq"}})] * self.task.backward
+        return [Delta(found | _dq_sum(x))] * self.task.backward
 
 
 def _terms(fields: Fields, names: Sequence[str] | None = None, index: Index | None = None) -> Sums:
@@ -253,8 +255,13 @@ def _plus(a: Sums, b: Sums) -> Sums:
     return {name: a.get(name, ()) + b.get(name, ()) for name in b | a}
 
 
+def _dq_sum(x: Fields) -> Fields:
+    """dq, if kernels add to it. Then it starts as zeros, and lacks the scale."""
+    return {"dq": x["dq"]} if "dq" in x and x["dq"].dtype.itemsize > 2 else {}
+
+
 def _zero_dq(x: Fields) -> list[Sum]:
-    return [Sum(x["dq"], ())] if "dq" in x else []
+    return [Sum(dq, ()) for dq in _dq_sum(x).values()]
 
 
 def _copy(targets: Fields, sources: Fields, index: Index | None = None) -> list[Sum]:
@@ -263,8 +270,9 @@ def _copy(targets: Fields, sources: Fields, index: Index | None = None) -> list[
 
 def _finish(targets: Fields, sums: Sums, index: Index | None = None) -> list[Sum]:
     """Leaves out what is in its place already."""
+    scaled = _dq_sum({name: terms[0].source for name, terms in sums.items()})
     found = [
-        Sum(targets[name], tuple(Term(x.source, x.through or index) for x in terms), name == "dq")
+        Sum(targets[name], tuple(Term(x.source, x.through or index) for x in terms), name in scaled)
         for name, terms in sums.items()
     ]
     return [x for x in found if x.scaled or x.terms != (Term(x.target),)]

@@ -111,13 +111,15 @@ class Plan:
     def _bind(self, task: Pass, given: Memory) -> _Bound:
         """Compiles the kernels. This is the one place where "auto" steps down a back end."""
         share, scoring, spec = self.share, self.request.scoring, self.spec
-        steps = schedule(share.route, spec.shape, task.under(spec))
         examples = {name: _readable(name, x) for name, x in given.items()}
         unreadable = [name for name in given if examples[name] is not given[name]]
 
         def bind(backend: str) -> _Bound:
-            binder = Binder(share, self.kernels(backend), scoring, self.transport, examples)
-            program = binder.bind(steps)
+            kernels = self.kernels(backend)
+            finishes_dq = task.backward and kernels.backend.finishes_dq(spec.shape, scoring)
+            own = task.under(spec)._replace(finishes_dq=finishes_dq)
+            binder = Binder(share, kernels, scoring, self.transport, examples)
+            program = binder.bind(schedule(share.route, spec.shape, own))
             sizes = peak(program) if share.world > 1 else []
             return _Bound(program, binder.indices, unreadable, sizes)
 

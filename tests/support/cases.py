@@ -188,8 +188,8 @@ def steering(group, case, wrapper=None):
         chosen = stack.enter_context(mock.patch.object(routes, "choose"))
         chosen.side_effect = lambda spec, *rest: with_choices(choose(spec, *rest), spec.shape, case)
         if case.crowded:
-            forward = importlib.import_module("ring_flash_attn.kernels.hopper.forward")
-            stack.enter_context(mock.patch.object(forward, "card", lambda _: Card((9, 0), 1, 0)))
+            dealing = importlib.import_module("ring_flash_attn.kernels.hopper.dealing")
+            stack.enter_context(mock.patch.object(dealing, "card", lambda _: Card((9, 0), 1, 0)))
         transport_of(group).connect(torch.device(case.device), widely=True)
         wrapper = wrapper or (Dawdling if case.device == "cpu" else Wrapper)
         yield {"group": wrapper(transport_of(group), case.hosts), "check": False}

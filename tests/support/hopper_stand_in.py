@@ -151,18 +151,19 @@ def _backward(
 
 def _dq(
     programs, q, dout, k, v, dq, lse, delta, f, scale_log2, inner, table, edges, tiles, query_count,
-    _, heads, group, *, CONFIG, **options,
+    _, heads, group, side_by_side, *, CONFIG, **options,
 ):  # fmt: skip
     batches = programs // tiles // heads
     dq = _at(dq, batches, query_count, heads, CONFIG.head_dim)
     statistics = [_at(x, batches, heads, query_count) for x in (lse, delta)]
     given = (q, dout, k, v), *statistics, Formula(f, scale_log2, inner, query_count)
-    for tile, number in _work(programs, table, tiles, group):
+    for tile, number in _work(programs, table, tiles, side_by_side):
         (batch, head), keys = divmod(number, heads), _whole_steps(tile, k.rows)
         queries = slice(tile[0], min(tile[0] + 2 * q.rows, query_count))
         place = batch, head, head // group, queries, keys
         hidden = _hidden(tile, edges, queries, keys, k.rows)
-        dq[batch, queries, head] += _gradients(*given, hidden, *place)[0]
+        found, at = _gradients(*given, hidden, *place)[0], (batch, queries, head)
+        dq[at] = dq[at] + found if dq.dtype == torch.float32 else found * f.scale
 
 
 def _binding(stand_in):
@@ -185,7 +186,8 @@ def run_as_on_hopper(group, function, *args):
     card, plain = {"card": lambda _: Card((9, 0), 132, 227 * 1024)}, backends.load("torch")
     changes = {
         "hopper": card | {"move": plain.move, "delta": plain.delta},
-        "hopper.forward": card | {"bind": _binding(_forward)},
+        "hopper.dealing": card,
+        "hopper.forward": {"bind": _binding(_forward)},
         "hopper.backward": card | {"bind": _binding(_backward)},
         "hopper.dq": {"bind": _binding(_dq)},
         "triton.owners": card,

@@ -28,6 +28,8 @@ from ring_flash_attn.kernels.launch import Card, Ref
 from ring_flash_attn.kernels.tables import Tables
 from ring_flash_attn.kernels.triton import binding
 from ring_flash_attn.planning.spans import Block, Queries
+from ring_flash_attn.planning.spec import Shape
+from tests.support.sass import overwritten_operands
 
 # The KiB of shared memory that a program may use, by compute capability.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -87,17 +89,16 @@ def bind_step(
     scoring = scoring._replace(seed=ref(torch.int64, 1) if scoring.dropout_p else None)
 
     result = dtype if step == "only" else single
-    q, v, dq = (
-        ref(t, 1, tokens, 2, n)
-        for t, n in ((dtype, head_dim), (dtype, v_head_dim), (single, head_dim))
-    )
+    q, v = (ref(dtype, 1, tokens, 2, n) for n in (head_dim, v_head_dim))
+    finished = backend.finishes_dq(Shape(2, 2, head_dim, v_head_dim), scoring)
+    dq = ref(result if finished else single, 1, tokens, 2, head_dim)
     dk, dv = (ref(result, 1, tokens, 2, n) for n in (head_dim, v_head_dim))
     lse, state = (
         ref(t, 1, 2, tokens) for t in (single, single if step == "only" else torch.float64)
     )
     backend.forward(Operands(q, q, v, dv, state), block, scoring, tables, carry=step == "later")
     x = Operands(q, q, v, dv if scoring.dropout_p else v, lse, v, None, lse, dq, dk, dv)
-    backend.delta(x)
+    backend.delta(x if dq.dtype == single else x._replace(dq=None))
     backend.backward(x, block, scoring, tables)
 
 
@@ -128,7 +129,8 @@ def inspect(kernel):
         int(re.search(r"Used (\d+) registers", log)[1]),
         int(re.search(r"(\d+) bytes spill stores", log)[1]),
         kernel.metadata.shared,
-        [line for line in log.splitlines() if "Performance Loss" in line or "warning" in line],
+        [line for line in log.splitlines() if "Performance Loss" in line or "warning" in line]
+        + overwritten_operands(sass),
         sass,
     )
 

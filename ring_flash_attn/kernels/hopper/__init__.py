@@ -6,10 +6,10 @@ from ...planning.spec import Shape
 from ..interface import Scoring
 from ..launch import card
 from ..triton import delta, move
-from .backward import backward
+from .backward import backward, finishes_dq
 from .forward import forward
 
-__all__ = ["backward", "delta", "forward", "move", "refusal"]
+__all__ = ["backward", "delta", "finishes_dq", "forward", "move", "refusal"]
 
 
 def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:

@@ -12,8 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ...planning.limits import MAX_NARROW_HEAD_DIM
 from ...planning.spans import Block
+from ...planning.spec import Shape
 from ..device import INF, find_work
 from ..interface import Operands, Scoring
 from ..launch import Launch, card, in_turn
@@ -22,7 +22,8 @@ from ..triton import stored
 from ..triton.binding import bind
 from ..triton.owners import with_owners
 from . import narrow, wide
-from .config import configure
+from .config import Config, configure
+from .dealing import deal
 from .dq import query_gradients
 from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of, tile_of
 from .scores import (
@@ -31,39 +32,42 @@ from .scores import (
     load_seed,
     make_mark_slots,
     query_marks,
-    shift_of,
     store_marks,
 )
+from .statistics import LOADED, make_statistics, store_statistics
 from .tiles import (
     COMPUTE_REGISTERS,
     LAUNCH_OPTIONS,
     LOADER_REGISTERS,
-    LOADER_VECTOR,
     ROWS,
-    SHARED_VECTOR,
     describe,
 )
 from .versions import sync_threads
 from .walk import advance, plan_walk
 
 
+def _in_one_pass(config: Config, scoring: Scoring) -> bool:
+    return not (config.shares_keys or scoring.deterministic)
+
+
+def finishes_dq(shape: Shape, scoring: Scoring) -> bool:
+    config = configure("backward", shape.head_dim, shape.v_head_dim, scoring)
+    return not (shape.wide or _in_one_pass(config, scoring))
+
+
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
-    if max(x.q.shape[3], x.v.shape[3]) > MAX_NARROW_HEAD_DIM:
+    if stored.is_needed(x):
         return stored.backward(x, block, scoring, tables)
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
-    config = configure("backward", x, scoring)
+    config = configure("backward", x.q.shape[3], x.v.shape[3], scoring)
     keys, queries, width, v_width = config.rows, config.columns, config.width, config.v_width
-    one_pass = not (config.shares_keys or scoring.deterministic)
+    one_pass = _in_one_pass(config, scoring)
     dq_tile = queries // 2 if width == 64 else queries, ROWS.value
-
-    table, edges, tiles = tables.work(block.spans.transposed, keys, skip_idle=False)
-    lines = tables.tiling(block.spans.transposed, keys)
-    # Owners that go through the table together. One shares the L2 best, but uneven tiles need more
-    # of them, so that the longest start first.
-    side_by_side = 1 if lines.even else 8
+    spans = block.spans.transposed
 
     def launch(x: Operands) -> Launch:
         owners = x.dk.shape[2]
+        table, edges, tiles, side_by_side = deal(tables, spans, keys, False, batch * owners)
         return bind(
             _backward_kernel,
             tiles * batch * owners,
@@ -82,7 +86,7 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
         )
 
     second = None if one_pass else query_gradients(x, block, scoring, tables)
-    return in_turn(with_owners(x, lines, tables.device, launch), second)
+    return in_turn(with_owners(x, tables.tiling(spans, keys), tables.device, launch), second)
 
 
 class KeyTile(NamedTuple):
@@ -92,16 +96,16 @@ class KeyTile(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Shared memory. The slots of shift, delta and marks go by the barriers of q."""
+    """Shared memory. The slots of marks go by the barriers of q."""
 
     k: Any
     v: Any
     kv_full: Any
     q: Any
     dout: Any
-    shift: Any
-    delta: Any
+    statistics: Any
     marks: Any
+    baton: Any
 
 
 class Results(NamedTuple):
@@ -129,17 +133,17 @@ def _backward_kernel(
         dout = make_pipe(dout_desc, CONFIG.v_width, 2, CONFIG.stages)
         exchange = wide.make_exchange(CONFIG.columns)
     else:  # Barriers that nobody waits for would lose their memory while the card still has them.
-        dout = Pipe(make_slots(dout_desc, CONFIG.stages, CONFIG.v_width), q.full, q.free)
+        dout = Pipe(make_slots(dout_desc, CONFIG.v_width, CONFIG.stages), q.full, q.free)
         exchange = narrow.make_exchange(q_desc, dq_desc, CONFIG)
     shared = Shared(
-        k=make_slots(k_desc, 1, CONFIG.width),
-        v=make_slots(v_desc, 1, CONFIG.v_width),
+        k=make_slots(k_desc, CONFIG.width, 1),
+        v=make_slots(v_desc, CONFIG.v_width, 1),
         kv_full=make_barriers(1, 1).index(0),
         q=q,
         dout=dout,
-        shift=gl.allocate_shared_memory(gl.float32, [CONFIG.stages, CONFIG.columns], SHARED_VECTOR),
-        delta=gl.allocate_shared_memory(gl.float32, [CONFIG.stages, CONFIG.columns], SHARED_VECTOR),
+        statistics=make_statistics(CONFIG),
         marks=make_mark_slots(f, CONFIG, True),
+        baton=make_barriers(2, 1) if CONFIG.takes_turns else (),
     )
     formula = Formula(f, scale_log2, inner, load_seed(f), query_count, key_count)
     work = KeyTile(tile, edges, formula)
@@ -178,7 +182,7 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
 
     query, head, count = walk.first_query, walk.first_head, work.formula.query_count
     for step in range(walk.steps):
-        rows = query + gl.arange(0, CONFIG.columns, LOADER_VECTOR)
+        rows = query + gl.arange(0, CONFIG.columns, LOADED)
         at = head.to(gl.int64) * count + rows
         lse = gl.load(lse_ptr + at, rows < count, -INF)
         delta = gl.load(delta_ptr + at, rows < count, 0.0)
@@ -187,8 +191,7 @@ def _load(work, kv_head, walk, shared, descs, statistics, CONFIG: gl.constexpr):
         if CONFIG.shares_keys:
             fill(shared.dout, step, dout_desc, walk.batch, head, query)
         q_slot = claim(shared.q, step)
-        slot_of(shared.shift, step).store(shift_of(lse))
-        slot_of(shared.delta, step).store(delta)
+        store_statistics(shared.statistics, step, lse, delta, work.formula)
         store_marks(shared.marks, step, marks)
         sync_threads()
         full = slot_of(shared.q.full, step)

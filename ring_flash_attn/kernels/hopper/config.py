@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..interface import Operands, Scoring
+from ..interface import Scoring
 
 MOST_V = 256  # Of the columns of one launch of the forward.
 
@@ -26,6 +26,8 @@ class Config:
     v_held: int = 0
     substeps: int = 1  # The parts in which the backward finds a step's dP, to save registers.
     full: bool = False  # Whether the tiles leave no shared memory for rearranging results.
+    takes_turns: bool = False  # Whether the warpgroups start their scores in turn.
+    folds: bool = False  # Whether the backward's products subtract lse and delta.
     halves_last: bool = False  # Whether the forward's last step may take half of the columns.
 
     stages = 2  # The steps whose tiles lie in shared memory at once.
@@ -35,24 +37,21 @@ class Config:
         """Whether dK and dV outgrow the registers of one warpgroup."""
         return self.rows == 64
 
-    @property
-    def takes_turns(self) -> bool:
-        """Whether the forward's products last long enough to hide part of a softmax."""
-        return max(self.width, self.v_width) > 32
 
-
-def configure(kernel: str, x: Operands, scoring: Scoring) -> Config:
+def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> Config:
     """For "forward", "backward" or "dq"."""
-    dims = x.q.shape[3], x.v.shape[3]
+    dims = head_dim, v_head_dim
     width, v_width = (max(32, 1 << (n - 1).bit_length()) for n in dims)
     if kernel == "backward":
         width = max(width, 64)  # The rows of a product, for dQ transposed.
-    width = 192 if 128 < dims[0] <= 192 else width
+    width = 192 if 128 < head_dim <= 192 else width
     widest = max(width, v_width)
     plain = not (scoring.softcap or scoring.slopes or scoring.dropout_p)  # These need registers.
+    # Elsewhere turns gain nothing, or cost up to 5%.
+    turns = widest > 32 if kernel == "forward" else kernel == "backward" and widest == 128
 
     def config(rows: int, columns: int, **more: Any) -> Config:
-        return Config(*dims, width, v_width, rows, columns, **more)
+        return Config(*dims, width, v_width, rows, columns, takes_turns=turns, **more)
 
     if kernel == "forward" and width > 256:
         return config(128, 32, held=192 * plain, full=True)
@@ -65,10 +64,11 @@ def configure(kernel: str, x: Operands, scoring: Scoring) -> Config:
     if kernel == "dq" and widest <= 128:
         return config(128, 128 if plain else 64)
     if kernel == "dq":
-        return config(128, 64, held=width if plain and widest == 192 else 0)
+        return config(128, 64, held=width if plain and widest == 192 else 0, full=widest == 256)
+    if widest == 64 and plain:
+        return config(128, 128)
     if widest <= 128:
-        columns = 128 if plain and widest == 64 else 64
-        return config(128, columns, v_held=64 if plain and v_width == 128 else 0)
-    if widest == 192 and plain:
+        return config(128, 64, held=64 if plain and width == 128 else 0, folds=plain)
+    if widest == 192 and plain and not scoring.deterministic:
         return config(128, 64, substeps=2, full=True)
     return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 128) * plain)

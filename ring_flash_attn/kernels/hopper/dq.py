@@ -6,6 +6,7 @@ run, and no program waits for another. For wide heads it is also faster than add
 
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
@@ -17,6 +18,7 @@ from ..launch import Launch
 from ..tables import Tables
 from ..triton.binding import bind
 from .config import configure
+from .dealing import deal
 from .pipes import fill, make_pipe, release, take
 from .products import add_product, empty_sums, hold, start_scores
 from .scores import (
@@ -45,25 +47,27 @@ from .tiles import (
     masked,
     resident,
     row_addresses,
+    store_rows,
     uniform,
 )
 
 
 def query_gradients(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
-    config = configure("dq", x, scoring)
+    config = configure("dq", x.q.shape[3], x.v.shape[3], scoring)
     queries, keys, width, v_width = config.rows, config.columns, config.width, config.v_width
-    table, edges, tiles = tables.work(block.spans, queries, skip_idle=True)
+    group, copies, adds = heads // kv_heads, batch * heads, x.dq.dtype == torch.float32
+    table, edges, tiles, side_by_side = deal(tables, block.spans, queries, adds, copies, group)
     return bind(
         _dq_kernel,
-        tiles * batch * heads,
+        tiles * copies,
         describe(x.q, ROWS.value, width),
         describe(x.dout, ROWS.value, v_width),
         describe(x.k, keys, width),
         describe(x.v, keys, v_width),
         *(x.dq, x.lse, x.delta),
         *formula_arguments(scoring, block, tables),
-        *(table, edges, tiles, query_count, key_count, heads, heads // kv_heads),
+        *(table, edges, tiles, query_count, key_count, heads, group, side_by_side),
         CONFIG=config,
         **LAUNCH_OPTIONS,
     )
@@ -91,10 +95,10 @@ class QueryTile(NamedTuple):
 @gluon.jit
 def _dq_kernel(
     q_desc, dout_desc, k_desc, v_desc, dq, lse, delta, f, scale_log2, inner, table, edges, tiles,
-    query_count, key_count, heads, group,
+    query_count, key_count, heads, group, side_by_side,
     CONFIG: gl.constexpr,
 ):  # fmt: skip
-    tile, batch_head = find_work(table, tiles, gl.num_programs(0) // tiles, gl.maximum(group, 4))
+    tile, batch_head = find_work(table, tiles, gl.num_programs(0) // tiles, side_by_side)
     formula = Formula(f, scale_log2, inner, load_seed(f), query_count, key_count)
     marks = make_mark_slots(f, CONFIG, False)
     batch, head = batch_head // heads, batch_head % heads
@@ -164,8 +168,14 @@ def _compute(work, pipes, dq_ptr, lse_ptr, delta_ptr, CONFIG: gl.constexpr, HALF
         release(pipes.k, step)
 
     WIDTH: gl.constexpr = dq[0].shape[1]
-    vectors = (work.batch.to(gl.int64) * formula.query_count + rows) * work.heads + work.head
+    token = work.batch.to(gl.int64) * formula.query_count + tile.row + HALF * ROWS
+    first_row = dq_ptr + (token * work.heads + work.head) * CONFIG.head_dim
+    pitch = work.heads * CONFIG.head_dim
     for n in gl.static_range(len(dq)):
-        starts = dq_ptr + vectors * CONFIG.head_dim + n * WIDTH
-        addresses, mask = row_addresses(dq[n], starts, live, CONFIG.head_dim - n * WIDTH)
-        gl.store(addresses, gl.load(addresses, mask) + dq[n], mask)
+        corner = first_row + n * WIDTH
+        if dq_ptr.dtype.element_ty == gl.float32:  # Atomic only so as not to wait for the old sum.
+            addresses, mask = row_addresses(dq[n], corner, pitch, live, CONFIG.head_dim - n * WIDTH)
+            gl.atomic_add(addresses, dq[n], mask, "relaxed")
+        else:
+            result = dq[n] * formula.f.scale
+            store_rows(result, corner, pitch, live, CONFIG.head_dim - n * WIDTH, CONFIG)

@@ -2,7 +2,7 @@
 
 With even groups of heads, both have the same queries of two heads. A tile is then half as high,
 and wastes half as much at a mask's edges. A program takes several heads in turn, so that one's
-loads hide behind the end of the one before. `bundles.py` says how many.
+loads hide behind the end of the one before. `dealing.py` says how many.
 
 In bf16 each row's maximum is frozen between its first and last keys, which takes all rescaling out
 of most steps; bf16 has the exponent range for the larger weights. The frozen maximum is a real
@@ -21,12 +21,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ...planning.spans import Block
 from ..device import INF, find_work, merge
 from ..interface import Operands, Scoring
-from ..launch import Launch, Ref, card, in_turn
+from ..launch import Launch, Ref, in_turn
 from ..tables import Tables
 from ..triton.binding import bind
 from ..triton.scores import boosted
-from .bundles import bundles
 from .config import MOST_V, configure
+from .dealing import choose_bundle, deal
 from .pipes import (
     fill,
     make_barriers,
@@ -57,6 +57,8 @@ from .tiles import (
     describe,
     laid_out,
     load_spans,
+    log2,
+    opaque_zero,
     row_addresses,
     store_rows,
 )
@@ -82,19 +84,19 @@ def _bind(
     pitch = x.v.shape[3]
     x = x._replace(v=_columns(x.v, first), out=_columns(x.out, first))
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
-    config = configure("forward", x, scoring)
+    config = configure("forward", x.q.shape[3], x.v.shape[3], scoring)
     keys, width, v_width, group = config.columns, config.width, config.v_width, heads // kv_heads
     # Dropout's marks of the keys are for one head.
     together = 2 if group % 2 == 0 and not scoring.dropout_p else 1
     queries, turns = config.rows // together, batch * heads // together
-    table, edges, tiles = tables.work(block.spans, queries, skip_idle=carry)
-    lines, slots = tables.tiling(block.spans, queries).table, card(tables.device).multiprocessors
-    bundle, side_by_side = bundles(lines[:tiles], keys, turns, group // together, slots)
+    bundle = choose_bundle(tables, block.spans, queries, carry, keys, turns)
+    copies, sharing = -(-turns // bundle), group // (together * bundle)
+    table, edges, tiles, side_by_side = deal(tables, block.spans, queries, carry, copies, sharing)
     # Wide heads and marks leave no shared memory for the old output, which is then read directly.
     room = not (max(width, v_width) > 128 or scoring.slopes or scoring.seed)
     return bind(
         _forward_kernel,
-        tiles * -(-turns // bundle),
+        tiles * copies,
         describe(x.q, ROWS.value, width),
         describe(x.k, keys, width),
         describe(x.v, keys, v_width),
@@ -277,22 +279,27 @@ def _compute(
         elif KIND == REDO:
             live = (failed & todo & -todo) != 0
 
-        new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
+        if CARRY or results.sinks is not None:
+            new_factor, old_factor, lse = merge(row_max * (1 / LOG2E), row_sum, old_lse)
+        else:  # The exponentials and the exact logarithm would delay a short tile by 2%.
+            new_factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
+            lse = (row_max + log2(row_sum)) * (1 / LOG2E)
         if results.lse is not None:
             gl.store(results.lse + places, lse, live)
-        tokens = (batch_head // work.heads).to(gl.int64) * query_count + rows
-        starts = results.out + (tokens * work.heads + batch_head % work.heads) * results.pitch
+        token = (batch_head // work.heads).to(gl.int64) * query_count + _row_of(work, HALF)
+        out = results.out + (token * work.heads + batch_head % work.heads) * results.pitch
+        pitch = work.heads * results.pitch + opaque_zero(done)
         acc *= along_rows(boosted(new_factor, work.formula.f), acc)
         if CARRY:
             if pipes.old is None:
-                addresses, mask = row_addresses(acc, starts, live, CONFIG.v_head_dim)
+                addresses, mask = row_addresses(acc, out, pitch, live, CONFIG.v_head_dim)
                 acc += gl.load(addresses, mask) * along_rows(old_factor, acc)
             else:
                 old = take(pipes.old, 2 * done + HALF)[0].load(acc.type.layout)
                 acc += old * along_rows(old_factor, acc)
                 fence_async_shared()  # Or TMA could overtake the loads.
                 release(pipes.old, 2 * done + HALF)
-        store_rows(acc, starts, live, CONFIG.v_head_dim, CONFIG)
+        store_rows(acc, out, pitch, live, CONFIG.v_head_dim, CONFIG)
         todo &= todo - 1
         done += 1
     if KIND == FROZEN:

@@ -8,17 +8,20 @@ from .scores import (
     capped,
     column_marks,
     key_marks,
-    per_column,
     row_marks,
     times_derivative,
     weights,
 )
-from .tiles import load_spans, masked, opaque_zero, store_rows
+from .statistics import still_to_subtract
+from .tiles import ROWS, load_spans, masked, opaque_zero, store_rows
 
 
 @gluon.jit
-def weigh(s, work, tile, shared, keys, places, at):
-    """P transposed, and the factor of dP in dS: P times the cap's derivative."""
+def weigh(s, shift, work, tile, shared, keys, places, at):
+    """P transposed, and the factor of dP in dS: P times the cap's derivative.
+
+    `shift` is None if it has not been loaded yet.
+    """
     formula = work.formula
     step, batch, head, query = at
     s = capped(s, formula)
@@ -30,27 +33,28 @@ def weigh(s, work, tile, shared, keys, places, at):
     p = s
     if tile.row >= 0 if formula.inner is None else True:
         own = row_marks(key_marks(formula, batch, head, places), s)
-        shift = per_column(shared.shift, step, s)
-        p = weights(s, formula, column_marks(shared.marks, step, s), own, shift)
+        left = still_to_subtract(shared.statistics.shift, step, s) if shift is None else shift
+        p = weights(s, formula, column_marks(shared.marks, step, s), own, left)
     return p, times_derivative(p, s, formula)
 
 
 @gluon.jit
-def store_dk(sums, work, results, keys, CONFIG: gl.constexpr):
-    starts, live = _rows_in(results.dk, work, results, keys, CONFIG.head_dim)
+def store_dk(sums, work, results, key, CONFIG: gl.constexpr):
+    sums = [x * work.formula.f.scale for x in sums]
+    _store(sums, results.dk, work, results, key, CONFIG.head_dim, CONFIG)
+
+
+@gluon.jit
+def store_dv(sums, work, results, key, CONFIG: gl.constexpr):
+    sums = [boosted(x, work.formula.f) for x in sums]
+    _store(sums, results.dv, work, results, key, CONFIG.v_head_dim, CONFIG)
+
+
+@gluon.jit
+def _store(sums, target, work, results, key, DIM: gl.constexpr, CONFIG: gl.constexpr):
+    """`key` is that of the first row."""
     WIDTH: gl.constexpr = sums[0].shape[1]
+    first = target + (results.first + key.to(gl.int64) * results.owners) * DIM
+    live = key + gl.arange(0, ROWS, gl.SliceLayout(1, sums[0].type.layout)) < work.formula.key_count
     for n in gl.static_range(len(sums)):
-        dk = sums[n] * work.formula.f.scale
-        store_rows(dk, starts + n * WIDTH, live, CONFIG.head_dim - n * WIDTH, CONFIG)
-
-
-@gluon.jit
-def store_dv(dv, work, results, keys, CONFIG: gl.constexpr):
-    starts, live = _rows_in(results.dv, work, results, keys, CONFIG.v_head_dim)
-    store_rows(boosted(dv, work.formula.f), starts, live, CONFIG.v_head_dim, CONFIG)
-
-
-@gluon.jit
-def _rows_in(result, work, results, keys, DIM: gl.constexpr):
-    vectors = results.first + keys.to(gl.int64) * results.owners
-    return result + vectors * DIM, keys < work.formula.key_count
+        store_rows(sums[n], first + n * WIDTH, results.owners * DIM, live, DIM - n * WIDTH, CONFIG)

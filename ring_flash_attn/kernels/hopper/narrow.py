@@ -2,6 +2,11 @@
 
 For dQ in the same pass, dS also goes to shared memory. From there each warpgroup computes part of a
 dQ tile, and adds it to the fp32 sum by TMA. The order of those additions varies.
+
+dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in step; step 0
+computes one and drops it, which keeps the product out of branches. A warpgroup announces its dS
+when it has finished the previous dQ. So one fence serves both, and whoever has the previous dS
+knows that the other slot is free.
 """
 
 from triton.experimental import gluon
@@ -16,9 +21,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..device import Tile
 from .keys import store_dk, store_dv, weigh
-from .pipes import Pipe, claim, make_barriers, make_slots, release, slot_of, take, tile_of
-from .products import empty_sums, hold, part, parts, rows_of, start_scores, start_sums
-from .scores import key_places, per_column, score_gradient, unless_dropped
+from .pipes import (
+    Pipe,
+    end_turn,
+    make_barriers,
+    make_slots,
+    release,
+    slot_of,
+    take,
+    take_turn,
+    tile_of,
+)
+from .products import empty_sums, hold, part, rows_of, start_scores, start_sums
+from .scores import key_places, score_gradient, unless_dropped
+from .statistics import hold_ones, start_subtracting, still_to_subtract
 from .tiles import ROWS, accumulator, resident, round_now, split, swizzled, uniform, zeros
 from .versions import sync_threads, tma_add
 from .walk import Walk, advance
@@ -32,8 +48,8 @@ def make_exchange(q_desc, dq_desc, CONFIG: gl.constexpr):
         # No swizzle may straddle the parts in which dS is written, or those in which it is read.
         LAYOUT: gl.constexpr = swizzled(dq_desc.block_shape[2] // CONFIG.substeps, 16)
         ds = gl.allocate_shared_memory(q_desc.dtype, [2, 2 * ROWS, CONFIG.columns], LAYOUT)
-        dq = make_slots(dq_desc, 2, ROWS)[0]
-        found = Pipe((ds,), make_barriers(2, 2), make_barriers(2, 2)), dq
+        dq = make_slots(dq_desc, ROWS, 2)[0]
+        found = Pipe((ds,), make_barriers(2, 2), ()), dq
     return found
 
 
@@ -41,7 +57,7 @@ def make_exchange(q_desc, dq_desc, CONFIG: gl.constexpr):
 def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: gl.constexpr):
     QUERIES: gl.constexpr = CONFIG.columns // CONFIG.substeps
     WITH_DQ: gl.constexpr = results.dq is not None
-    BESIDE_DK: gl.constexpr = WITH_DQ and CONFIG.width <= 128  # Where registers allow.
+    DQ_FIRST: gl.constexpr = WITH_DQ and CONFIG.width <= 128  # Where registers allow.
 
     tile, formula = work.tile, work.formula
     if HALF == 1:
@@ -55,61 +71,56 @@ def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: g
     before = (gl.to_tensor(0), gl.to_tensor(0))
 
     mbarrier.wait(shared.kv_full, 0)
-    held = hold(rows_of(tile_of(shared.v, 0), HALF, ROWS), CONFIG.v_held, QUERIES)
+    held = hold(rows_of(tile_of(shared.k, 0), HALF, ROWS), CONFIG.held, CONFIG.columns)
+    statistics, ones = shared.statistics, hold_ones(shared.statistics, CONFIG)
     for step in range(walk.steps):
         k = rows_of(resident(shared.k, step), HALF, ROWS)
         v = rows_of(resident(shared.v, step), HALF, ROWS)
         q, dout = take(shared.q, step), tile_of(shared.dout.slots, step)
-        s = start_scores((), k, q)
-        dp = start_scores(held, v, rows_of(dout, 0, QUERIES))
-        s = warpgroup_mma_wait(parts(CONFIG.v_width, CONFIG.v_held), deps=[s])
-        p, factor = weigh(s, work, tile, shared, keys, places, (step, walk.batch, head, query))
+        if CONFIG.takes_turns:
+            take_turn(shared.baton, step, HALF)
+        s = start_subtracting(start_scores(held, k, q), ones, statistics.shift, step)
+        dp = start_scores((), v, rows_of(dout, 0, QUERIES))
+        dp = start_subtracting(dp, ones, statistics.delta, step)
+        if CONFIG.takes_turns:
+            end_turn(shared.baton, HALF)
+        s = warpgroup_mma_wait(len(v) + len(ones), deps=[s])
+        at = (step, walk.batch, head, query)
+        p, factor = weigh(s, None, work, tile, shared, keys, places, at)
         p, factor, operands = split(p, CONFIG.substeps), split(factor, CONFIG.substeps), ()
         for n in gl.static_range(CONFIG.columns // QUERIES):
             dp = warpgroup_mma_wait(0, deps=[dp])
-            delta = per_column(shared.delta, step, dp, n)
-            ds = score_gradient(factor[n], dp, delta, formula)
-            weights = unless_dropped(p[n], formula)
-            if n + 1 < CONFIG.substeps:  # Rounding frees the registers for the next dP.
-                ds, weights = round_now(ds, q[0]), round_now(weights, q[0])
-                dp = start_scores(held, v, rows_of(dout, n + 1, QUERIES))
-            ds = ds.to(q[0].dtype)
+            delta = still_to_subtract(statistics.delta, step, dp, n)
+            # Rounding at once frees the registers for the next product.
+            ds = round_now(score_gradient(factor[n], dp, delta, formula), q[0])
+            weights = round_now(unless_dropped(p[n], formula), q[0])
+            if n + 1 < CONFIG.substeps:
+                dp = start_scores((), v, rows_of(dout, n + 1, QUERIES))
+            if DQ_FIRST:
+                dq = _start_dq(shared, exchange, step - 1, HALF)
             dv = start_sums(dv, weights, rows_of(dout, n, QUERIES))
-            if WITH_DQ:
-                _hand_over(ds, exchange[0], step, n, HALF)
-            # dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in
-            # step; step 0 computes one and drops it, which keeps the product out of branches.
-            if BESIDE_DK:
-                dq = _start_dq(shared, exchange, gl.maximum(step - 1, 0), HALF)
             dk = start_sums(dk, ds, rows_of(q, n, QUERIES))
             dv, dk, operands = dv[:-1], dk[:-1], operands + dv[-1:] + dk[-1:]
-        if BESIDE_DK:
-            dq = warpgroup_mma_wait(len(dk), deps=[dq])
-            if step > 0:
-                _add_dq(dq, results.dq, walk.batch, before, exchange, step - 1, HALF, CONFIG)
+            if WITH_DQ and not DQ_FIRST and n == 0:
+                take(exchange[0], step - 1)
+            if WITH_DQ:
+                part(rows_of(tile_of(exchange[0].slots, step), HALF, ROWS), n, QUERIES).store(ds)
+        if DQ_FIRST:
+            dq = warpgroup_mma_wait(len(dv) + len(dk), deps=[dq])
+            _add_dq(dq, results.dq, walk.batch, before, exchange, step - 1, HALF, CONFIG)
         done = warpgroup_mma_wait(0, deps=dv + dk + operands)
         dv, dk = done[:1], done[1 : 1 + len(dk)]
         release(shared.q, step)
-        if WITH_DQ and not BESIDE_DK and step > 0:
+        if WITH_DQ and not DQ_FIRST:
             _find_dq(shared, results.dq, walk.batch, before, exchange, step - 1, HALF, CONFIG)
         before = (query, head)
         query, head = advance(walk, query, head)
 
     if WITH_DQ and walk.steps > 0:
         _find_dq(shared, results.dq, walk.batch, before, exchange, walk.steps - 1, HALF, CONFIG)
-    store_dk(dk, work, results, keys, CONFIG)
-    store_dv(dv[0], work, results, keys, CONFIG)
+    store_dk(dk, work, results, work.tile.row + HALF * ROWS, CONFIG)
+    store_dv(dv, work, results, work.tile.row + HALF * ROWS, CONFIG)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _hand_over(ds, pipe, step, N: gl.constexpr, HALF: gl.constexpr):
-    """Substep N of this warpgroup's dS."""
-    tile = claim(pipe, step) if N == 0 else tile_of(pipe.slots, step)
-    part(rows_of(tile, HALF, ROWS), N, ds.shape[1]).store(ds)
-    if (N + 1) * ds.shape[1] == tile[0].shape[1]:
-        fence_async_shared()
-        mbarrier.arrive(slot_of(pipe.full, step))
 
 
 @gluon.jit
@@ -134,8 +145,6 @@ def _start_dq(shared, exchange, step, N: gl.constexpr):
 
 @gluon.jit
 def _add_dq(dq, desc, batch, place, exchange, step, N: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.width <= (N + 2) * ROWS:
-        release(exchange[0], step)
     query, head = place
     tile = exchange[1].index(N % 2)
     tma.store_wait(0)
@@ -143,7 +152,10 @@ def _add_dq(dq, desc, batch, place, exchange, step, N: gl.constexpr, CONFIG: gl.
     tile.store(dq.permute(1, 0))
     fence_async_shared()
     sync_threads()
-    if tile.shape[0] < CONFIG.columns:
-        tma_add(desc, [batch, head, query + N * tile.shape[0], 0], tile)
-    else:
-        tma_add(desc, [batch, head, query, N * ROWS], tile)
+    if CONFIG.width <= (N + 2) * ROWS:  # This warpgroup's last piece.
+        mbarrier.arrive(slot_of(exchange[0].full, step + 1))
+    if step >= 0:
+        if tile.shape[0] < CONFIG.columns:
+            tma_add(desc, [batch, head, query + N * tile.shape[0], 0], tile)
+        else:
+            tma_add(desc, [batch, head, query, N * ROWS], tile)

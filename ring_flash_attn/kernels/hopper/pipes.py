@@ -38,7 +38,7 @@ def retire_barriers(barriers):
 
 
 @gluon.jit
-def make_slots(desc, COUNT: gl.constexpr, WIDTH: gl.constexpr):
+def make_slots(desc, WIDTH: gl.constexpr, COUNT: gl.constexpr):
     """Room for COUNT tiles, whose pieces are the blocks of `desc`."""
     SHAPE: gl.constexpr = [COUNT, desc.block_shape[2], desc.block_shape[3]]
     LAYOUT: gl.constexpr = swizzled(desc.block_shape[3], desc.dtype.primitive_bitwidth)
@@ -51,7 +51,7 @@ def make_slots(desc, COUNT: gl.constexpr, WIDTH: gl.constexpr):
 @gluon.jit
 def make_pipe(desc, WIDTH: gl.constexpr, READERS: gl.constexpr, COUNT: gl.constexpr = 2):
     """A pipe for the loader to fill. READERS warpgroups read each tile."""
-    slots = make_slots(desc, COUNT, WIDTH)
+    slots = make_slots(desc, WIDTH, COUNT)
     return Pipe(slots, make_barriers(COUNT, 1), make_barriers(COUNT, READERS))
 
 
@@ -107,3 +107,14 @@ def take(pipe, step):
 @gluon.jit
 def release(pipe, step):
     mbarrier.arrive(slot_of(pipe.free, step))
+
+
+@gluon.jit
+def take_turn(baton, turn, HALF: gl.constexpr):
+    """The warpgroups take turns to issue, so that one's arithmetic meets the other's products."""
+    mbarrier.wait(baton.index(HALF), (turn & 1) ^ HALF ^ 1)
+
+
+@gluon.jit
+def end_turn(baton, HALF: gl.constexpr):
+    mbarrier.arrive(baton.index(1 - HALF))

@@ -17,11 +17,6 @@ def _part_width(width, held):
     return math.gcd(width & -width, held)
 
 
-@gluon.constexpr_function
-def parts(width, held):
-    return width // math.gcd(width & -width, held)
-
-
 @gluon.jit
 def part(tile, N: gl.constexpr, WIDTH: gl.constexpr):
     EACH: gl.constexpr = tile[0].shape[1] // WIDTH
@@ -58,7 +53,7 @@ def start_scores(held, tile, others):
 
 @gluon.jit
 def empty_sums(WIDTH: gl.constexpr):
-    return (zeros(ROWS, _part_width(WIDTH, 0)),) * parts(WIDTH, 0)
+    return (zeros(ROWS, _part_width(WIDTH, 0)),) * (WIDTH // _part_width(WIDTH, 0))
 
 
 @gluon.jit

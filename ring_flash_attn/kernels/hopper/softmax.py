@@ -2,14 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..device import INF, NO_MAX
-from .pipes import release, take
+from .pipes import end_turn, release, take, take_turn
 from .products import hold, rows_of, start_scores
 from .scores import biased, capped, column_marks, dropped, row_marks
 from .tiles import (
@@ -68,15 +64,10 @@ def attend(
     FEW: gl.constexpr = CONFIG.columns // 2
     few = tile.stop - tile.start <= last * CONFIG.columns + FEW
     halved = (last > 0) & few if CONFIG.halves_last else False
-    lead, tail = frozen_steps(work, CONFIG)
-    SLACK: gl.constexpr = _SLACK * CONFIG.columns / _NEAREST
     for step in range(1, work.steps - halved):
-        rescale = (step < lead) | (step >= tail) if FREEZE else True
-        slack = gl.where(step >= tail, SLACK, 0.0)
-        state = _step(state, given, step, rescale, slack, CONFIG.columns, CONFIG, HALF, FREEZE)
+        state = _step(state, given, step, CONFIG.columns, CONFIG, HALF, FREEZE)
     if halved:
-        half = _step(state, given, last, True, SLACK, FEW, CONFIG, HALF, FREEZE)
-        found = _finish(half, given, CONFIG, HALF)
+        found = _finish(_step(state, given, last, FEW, CONFIG, HALF, FREEZE), given, CONFIG, HALF)
     else:
         found = _finish(state, given, CONFIG, HALF)
     return found
@@ -99,25 +90,25 @@ def _finish(state, given, CONFIG: gl.constexpr, HALF: gl.constexpr):
 
 @gluon.jit
 def _step(
-    state, given, step, rescale, slack,
+    state, given, step,
     KEYS: gl.constexpr, CONFIG: gl.constexpr, HALF: gl.constexpr, FREEZE: gl.constexpr,
 ):  # fmt: skip
     """The softmax of this step's first KEYS, beside the previous step's product with V."""
     acc, p, row_max, row_sums = state
     held, q, work, pipes, baton, mine, done = given
     formula = work.formula
+    lead, tail = frozen_steps(work, CONFIG)
+    rescale = (step < lead) | (step >= tail) if FREEZE and CONFIG.columns == KEYS else True
     p, now = as_operand(round_now(p, q[0]), q[0].dtype, acc.shape[1]), done * work.steps + step
     if CONFIG.width > 256:  # Its many descriptors would take registers.
         q = resident(pipes.q.slots, step, HALF)
     k = take(pipes.k, now)
-    # The warpgroups take turns to issue, so that one's softmax meets the other's products. A head's
-    # first step takes no turn.
-    if CONFIG.takes_turns:
-        mbarrier.wait(baton.index(HALF), ((now - done) & 1) ^ HALF)
+    if CONFIG.takes_turns:  # But not in a head's first step.
+        take_turn(baton, now - done - 1, HALF)
     s = start_scores(held, q, rows_of(k, 0, KEYS))
     acc = warpgroup_mma(p, take(pipes.v, now - 1)[0], acc, is_async=True)
     if CONFIG.takes_turns:
-        mbarrier.arrive(baton.index(1 - HALF))
+        end_turn(baton, HALF)
     s = warpgroup_mma_wait(1, deps=[s])
     release(pipes.k, now)
     s = _cap_and_mask(s, work, mine[0], step * CONFIG.columns)
@@ -130,6 +121,7 @@ def _step(
         s = biased(s, formula, own, keys)
         if rescale:
             own_max = laid_out(gl.max(s, 1), row_max) * formula.scale_log2
+            slack = gl.where(step >= tail, _SLACK * CONFIG.columns / _NEAREST, 0.0)
             row_max = gl.maximum(row_max - slack, own_max)
             if FREEZE:  # A factor that underflows must not hide that frozen weights were too large.
                 row_sums = gl.where(row_sums >= SAFE_SUM, INF, row_sums)

@@ -81,16 +81,15 @@ def swizzled(columns, bits):
 
 
 @gluon.constexpr_function
-def _eight_in_a_row(columns):
-    """Each thread keeps its rows of an accumulator, but holds 8 neighbouring columns."""
-    further = [[0, 32 << n] for n in range(columns.bit_length() - 6)]
-    return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], *further],
-        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[ROWS.value, columns],
+def _in_lines(columns):
+    """For stores of whole cache lines, 16 bytes a thread. Each warp keeps its rows."""
+    across, down = (
+        [[0, 1 << n] for n in range(columns.bit_length() - 1)],
+        [[1 << n, 0] for n in range(6)],
     )
+    lanes = [*across[3:6], *down][:5]
+    registers = [x for x in across + down[:4] if x not in lanes]
+    return gl.DistributedLinearLayout(registers, lanes, down[4:], [], [ROWS.value, columns])
 
 
 @gluon.jit
@@ -187,16 +186,24 @@ def tanh(x):
 
 
 @gluon.jit
-def row_addresses(x, starts, live, HEAD_DIM: gl.constexpr):
-    """Addresses and mask for the first HEAD_DIM columns of `x`, given where each row starts."""
-    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-    return along_rows(starts, x) + columns, along_rows(live, x) & (columns < HEAD_DIM)
+def log2(x):
+    return gl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def store_rows(x, starts, live, HEAD_DIM: gl.constexpr, CONFIG: gl.constexpr):
-    DTYPE: gl.constexpr = starts.dtype.element_ty
-    if DTYPE.primitive_bitwidth == 16 and not CONFIG.full:  # For 16-byte stores.
-        x = gl.convert_layout(x.to(DTYPE), _eight_in_a_row(x.shape[1]))
-    addresses, mask = row_addresses(x, starts, live, HEAD_DIM)
+def row_addresses(x, first, pitch, live, HEAD_DIM: gl.constexpr):
+    """Addresses and mask for the first HEAD_DIM columns of `x`, whose rows lie `pitch` apart."""
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, x.type.layout)
+    starts = first + gl.arange(0, ROWS, PER_ROW) * pitch
+    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    live = gl.convert_layout(live, PER_ROW)
+    return starts[:, None] + columns, live[:, None] & (columns < HEAD_DIM)
+
+
+@gluon.jit
+def store_rows(x, first, pitch, live, HEAD_DIM: gl.constexpr, CONFIG: gl.constexpr):
+    DTYPE: gl.constexpr = first.dtype.element_ty
+    if DTYPE.primitive_bitwidth == 16 and not CONFIG.full:
+        x = gl.convert_layout(x.to(DTYPE), _in_lines(x.shape[1]))
+    addresses, mask = row_addresses(x, first, pitch, live, HEAD_DIM)
     gl.store(addresses, x, mask)

@@ -12,7 +12,7 @@ from .keys import store_dk, store_dv, weigh
 from .pipes import Pipe, claim, make_barriers, release, take, tile_of
 from .products import add_product, empty_sums, hold, start_scores
 from .scores import key_places, per_column, score_gradient, unless_dropped
-from .tiles import ROWS, accumulator, resident, uniform
+from .tiles import ROWS, accumulator, resident, uniform, zeros
 from .walk import advance
 
 
@@ -30,10 +30,16 @@ def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: g
     mbarrier.wait(shared.kv_full, 0)
     if HALF == 0:
         dv = _find_dv(work, walk, shared, exchange, keys, CONFIG)
-        store_dv(dv, work, results, keys, CONFIG)
+        store_dv(dv, work, results, work.tile.row, CONFIG)
     else:
         dk = _find_dk(work, uniform((walk.steps,))[0], shared, exchange, CONFIG)
-        store_dk(dk, work, results, keys, CONFIG)
+        store_dk(dk, work, results, work.tile.row, CONFIG)
+
+
+@gluon.jit
+def _load_early(slots, step):
+    """There are registers enough to load lse or delta while their product runs."""
+    return per_column(slots, step, zeros(ROWS, slots.shape[1]))
 
 
 @gluon.jit
@@ -43,15 +49,16 @@ def _find_dv(work, walk, shared, exchange, keys, CONFIG: gl.constexpr):
     query, head = walk.first_query, walk.first_head
     for step in range(walk.steps):
         k, q = resident(shared.k, step), take(shared.q, step)
-        s = warpgroup_mma_wait(0, deps=[start_scores(held, k, q)])
-        p, factor = weigh(s, work, work.tile, shared, keys, places, (step, walk.batch, head, query))
+        s, shift = start_scores(held, k, q), _load_early(shared.statistics.shift, step)
+        s, at = warpgroup_mma_wait(0, deps=[s]), (step, walk.batch, head, query)
+        p, factor = weigh(s, shift, work, work.tile, shared, keys, places, at)
         claim(exchange, step)[0].store(factor)
         mbarrier.arrive(exchange.full.index(0))
         release(shared.q, step)
         dv = add_product(dv, unless_dropped(p, work.formula), take(shared.dout, step))
         release(shared.dout, step)
         query, head = advance(walk, query, head)
-    return dv[0]
+    return dv
 
 
 @gluon.jit
@@ -59,12 +66,12 @@ def _find_dk(work, steps, shared, exchange, CONFIG: gl.constexpr):
     held = hold(tile_of(shared.v, 0), CONFIG.v_held, CONFIG.columns)
     dk = empty_sums(CONFIG.width)
     for step in range(steps):
-        v, dout = resident(shared.v, step), take(shared.dout, step)
-        dp = start_scores(held, v, dout)
+        v, dout, q = resident(shared.v, step), take(shared.dout, step), take(shared.q, step)
+        dp, delta = start_scores(held, v, dout), _load_early(shared.statistics.delta, step)
         dp = warpgroup_mma_wait(0, deps=[dp])
         release(shared.dout, step)
-        q, factor = take(shared.q, step), take(exchange, step)[0].load(dp.type.layout)
-        ds = score_gradient(factor, dp, per_column(shared.delta, step, dp), work.formula)
+        factor = take(exchange, step)[0].load(dp.type.layout)
+        ds = score_gradient(factor, dp, delta, work.formula)
         release(exchange, step)
         dk = add_product(dk, ds, q)
         release(shared.q, step)

@@ -4,14 +4,15 @@ import torch
 import triton
 
 from ...planning.spec import Shape
-from ..interface import Scoring
+from ..interface import Scoring, never
 from ..launch import card
 from .backward import backward, delta
 from .forward import forward
 from .move import move
 from .tiles import LEAST_SHARED_MEMORY
 
-__all__ = ["backward", "delta", "forward", "move", "refusal"]
+__all__ = ["backward", "delta", "finishes_dq", "forward", "move", "refusal"]
+finishes_dq = never
 
 
 def refusal(device: torch.device, shape: Shape, scoring: Scoring) -> str | None:

@@ -7,7 +7,6 @@ every run. Heads above 256 go to `stored.py` instead.
 import triton
 import triton.language as tl
 
-from ...planning.limits import MAX_NARROW_HEAD_DIM
 from ...planning.spans import Block
 from ..device import find_work
 from ..interface import Operands, Scoring
@@ -30,7 +29,7 @@ def delta(x: Operands) -> Launch:
 
 
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:
-    if max(x.q.shape[3], x.v.shape[3]) > MAX_NARROW_HEAD_DIM:
+    if stored.is_needed(x):
         return stored.backward(x, block, scoring, tables)
     (batch, queries, heads, _), (_, keys, kv_heads, _), device = x.q.shape, x.k.shape, tables.device
     inputs = *map(view, (x.q, x.k, x.v, x.dout)), x.lse, x.delta, features(scoring, block, tables)

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...planning.limits import MAX_NARROW_HEAD_DIM
 from ...planning.spans import Block, Spans
 from ..interface import Operands, Scoring, Sum, Term, for_one_member
 from ..launch import Launch, Memory, Number, Ref, in_turn, with_scratch
@@ -25,6 +26,10 @@ from .tiles import configure, dot, vectors_of, view
 _DEPTH = tl.constexpr(64)  # Of one step of a product.
 _PAIRS = 2**26  # Of all heads, in a square. Each takes four bytes.
 _UNIT = tl.constexpr(128)  # It divides a square's corners and sides, and a tile's sides divide it.
+
+
+def is_needed(x: Operands) -> bool:
+    return max(x.q.shape[3], x.v.shape[3]) > MAX_NARROW_HEAD_DIM
 
 
 def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Launch:

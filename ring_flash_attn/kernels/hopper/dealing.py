@@ -1,0 +1,64 @@
+"""How tiles and heads are dealt to programs, and in which order those run.
+
+Programs that run at once should read the same tokens: a trip to DRAM takes power, and so time.
+But the longest should start first, or a launch ends with most multiprocessors idle.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ...planning.boundaries import Array
+from ...planning.spans import Spans
+from ..launch import card
+from ..tables import Tables
+
+_START = 2.4  # A forward program's start and end take as long as this many steps.
+# In steps. NCCL holds some multiprocessors for a while, and only short programs flow around it.
+_LONGEST = 128
+
+
+class Deal(NamedTuple):
+    table: Tensor
+    edges: Tensor
+    tiles: int
+    side_by_side: int  # The copies that go through the table together.
+
+
+def deal(
+    tables: Tables, spans: Spans, rows: int, skip_idle: bool, copies: int, least: int = 1
+) -> Deal:
+    """For `copies` programs of each tile, of which at `least` so many neighbours share columns."""
+    slots, lengths = card(tables.device).multiprocessors, _lengths(tables, spans, rows, True)
+    # Few side by side share the most, until the tiles in flight outnumber those of one document.
+    # And the last of them must be work enough to hide their longest.
+    wanted = max(least, round(slots * max(rows / lengths[0], lengths[0] / lengths.sum())))
+    side_by_side = -(-copies // max(copies // wanted, 1))
+    return Deal(*tables.work(spans, rows, skip_idle, slots / side_by_side), side_by_side)
+
+
+def choose_bundle(
+    tables: Tables, spans: Spans, rows: int, skip_idle: bool, keys: int, turns: int
+) -> int:
+    """The turns of one forward program, whose steps are `keys` columns."""
+    slots = card(tables.device).multiprocessors
+    steps = np.maximum(-(-_lengths(tables, spans, rows, skip_idle) // keys), 1)
+    tiles, mean, spread = len(steps), float(steps.mean()), float(steps.std())
+    most, least = int(steps[0]), int(steps[-1])
+
+    def duration(bundle: int) -> float:
+        """Even tiles run in whole waves. Uneven ones fill each other's gaps, but for the last."""
+        waves = tiles * -(-turns // bundle) / slots
+        uneven = waves * (bundle * mean + _START) + bundle * spread
+        return max(uneven, math.ceil(waves) * (bundle * least + _START), bundle * most + _START)
+
+    return min([1, *(n for n in (2, 4, 8, 16) if n * most <= _LONGEST)], key=duration)
+
+
+def _lengths(tables: Tables, spans: Spans, rows: int, skip_idle: bool) -> Array:
+    """Longest first."""
+    table, busy, _ = tables.tiling(spans, rows)
+    lines = table[:busy] if skip_idle else table
+    return lines[:, 2] - lines[:, 1]
