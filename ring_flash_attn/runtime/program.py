@@ -117,7 +117,7 @@ class Binder:
             key = setting, tensors, place, *map(sizes.get, schedule.sizes[place])
             x = _by_sizes.get(key, functools.partial(self.instruction, step))
             if isinstance(op := step.op, ops.Exchange):
-                x = self.exchange(x, op, place, not isinstance(steps[place + 1].op, ops.Wait))
+                x = self.exchange(x, op, place, steps[place + 1].op != ops.Wait(op, place))
             elif isinstance(op, ops.Attend):
                 x = x._replace(launch=self.attend(op), label=f"{self.name} step {next(kernels)}")
             program.append(x)

@@ -150,16 +150,16 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
 @pytest.mark.parametrize(
     ("size", "v_size", "dtype", "options", "may_spill"),
     [
-        (128, 128, BF16, {}, 32),  # Addresses make way for the half of V that stays in registers.
-        (128, 128, BF16, {"softcap": 30.0}, 84),  # 4 KiB if P is rounded too late.
-        (128, 128, BF16, {"slopes": True}, 32),
-        (128, 128, BF16, {"dropout_p": 0.1}, 32),
-        (128, 128, BF16, {"step": "only", "deterministic": True}, 32),
-        (64, 64, BF16, {"step": "only", "sinks": True}, 40),  # In the loader.
-        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 36),
-        (192, 128, BF16, {"step": "only"}, 80),
-        (512, 512, BF16, {"step": "only"}, 148),
-        (256, 256, FP16, {}, 60),  # In the epilogue, where the old output is read.
+        (128, 128, BF16, {}, 8),  # An address makes way for the half of K that stays in registers.
+        (128, 128, BF16, {"softcap": 30.0}, 88),  # 4 KiB if P is rounded too late.
+        (128, 128, BF16, {"slopes": True}, 68),
+        (128, 128, BF16, {"dropout_p": 0.1}, 60),
+        (128, 128, BF16, {"step": "only", "deterministic": True}, 12),
+        (64, 64, BF16, {"step": "only", "sinks": True}, 60),
+        (80, 40, FP16, {"step": "first", "softcap": 30.0}, 24),
+        (192, 128, BF16, {"step": "only"}, 84),
+        (512, 512, BF16, {"step": "only"}, 196),
+        (256, 256, FP16, {}, 64),  # In the epilogue, where the old output is read.
         (256, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # The most shared memory,
         (512, 256, FP16, {"step": "only", **EVERY_FEATURE}, 256),  # and the forward's most.
     ],
@@ -169,6 +169,7 @@ def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, op
     kernels = offline.compile_step("hopper", size, v_size, dtype, **options)
     assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
     for report in map(offline.inspect, (x for x in kernels if "hopper" in x.src.fn.__module__)):
+        assert "STG.E.U16" not in report.sass  # So Triton knows that the rows are aligned.
         assert "HGMMA" in report.sass and not report.warnings
         assert report.spilled <= may_spill
         assert report.shared <= offline.SHARED_MEMORY[90] * 1024

@@ -10,6 +10,7 @@ import ring_flash_attn
 from ring_flash_attn import Layout, decode_attention, moba_attention
 from ring_flash_attn.kernels import backends
 from ring_flash_attn.kernels.interface import Sum, Term
+from tests.support.sass import overwritten_operands
 
 offline = pytest.importorskip("tests.support.offline", reason="needs Triton")
 
@@ -47,4 +48,22 @@ def test_every_kernel_compiles(monkeypatch):
 
     assert {(x.src.fn.__module__, x.name) for x in kernels} == kernels_in_the_source()
     assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
+    reports = [offline.inspect(x) for x in kernels if "wgmma" in x.asm["ptx"]]
+    assert not [fault for x in reports for fault in overwritten_operands(x.sass)]
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024
+
+
+@pytest.mark.parametrize(
+    ("while_running", "after", "fault"),
+    [
+        ("FADD R12, R1, R2", "FADD R7, R1, R2", None),
+        ("LDS.64 R7, [R1]", "NOP", "R8 changes before the wait"),
+        ("NOP", "@P1 F2FP.BF16.F32.PACK_AB R11, R1, R2", "R11 comes from ['F2FP', 'LDSM']"),
+    ],
+)
+def test_the_search_for_overwritten_operands_finds_them(while_running, after, fault):
+    loop = ["HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0", while_running]
+    loop += ["WARPGROUP.DEPBAR.LE gsb0, 0x0", after, "@P0 BRA `(.L_x_0)", "EXIT"]
+    first, *rest = (f"  /*0*/ {x} ;" for x in ("LDSM.16.M88.4 R8, [R1]", *loop))
+    found = overwritten_operands("\n".join([first, ".L_x_0:", *rest]))
+    assert any(x.endswith(fault) for x in found) if fault else not found

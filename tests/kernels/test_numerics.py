@@ -110,6 +110,16 @@ def test_the_mask_is_minus_infinity_and_not_a_large_number(target, world):
     torch.testing.assert_close(out, torch.stack([v[0], v.mean(0)]), atol=2e-2, rtol=1e-2)
 
 
+def test_the_backward_subtracts_all_of_a_large_lse(target):
+    """Every score is 4,096 higher than usual, so 16 bits of the lse would not do."""
+    case = target.case.but(lengths=(100,), size=128, scale=0.125)
+    q, k = (case.tensors()[name].cpu() for name in "qk")
+    q[..., 0], k[..., 0] = 256.0, 128.0
+    case = case.but(given={"q": q, "k": k})
+    exact = case.reference()["dv"].cpu()
+    assert (run(case, target.pool)["dv"] - exact).abs().mean() < 0.005 * exact.abs().mean()
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ranks_whose_documents_never_meet_change_nothing(target, strategy):
     target.check(lengths=(20, 20), world=2, layout="contiguous", causal=False, strategy=strategy)
@@ -118,6 +128,11 @@ def test_ranks_whose_documents_never_meet_change_nothing(target, strategy):
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 def test_the_scale_may_be_zero_or_negative(target, scale):
     target.check(world=2, scale=scale, backend=target.or_auto)
+
+
+def test_the_scale_may_be_tiny(target):
+    """`hopper` divides the lse by it."""
+    target.check(size=128, scale=1e-30, backend=target.or_auto)
 
 
 @pytest.mark.parametrize("softcap", [0.5, 50.0, 3e4])

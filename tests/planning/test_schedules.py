@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from ring_flash_attn.planning import routes
 from ring_flash_attn.planning.cluster import Cluster
 from ring_flash_attn.planning.fields import Index, Link, Rows
 from ring_flash_attn.planning.mask import Window
-from ring_flash_attn.planning.schedule import Attend, Exchange, Wait, reads, writes
+from ring_flash_attn.planning.schedule import Attend, Exchange, Move, Wait, reads, writes
 from ring_flash_attn.planning.share import Share
 from ring_flash_attn.planning.spec import Route, Spec
 from ring_flash_attn.planning.strategies import Pass, schedule
@@ -25,7 +26,7 @@ ROUTES = [
     *(Route("ulysses", steps, heads, 3) for steps in (0, 2) for heads in (1, 2, 4)),
 ]
 PASSES = [Pass(), Pass(True), Pass(True, key_grads=False), Pass(True, dlse=True, accumulate=True)]
-PASSES += [Pass(cross=True), Pass(True, cross=True)]
+PASSES += [Pass(cross=True), Pass(True, cross=True), Pass(True, finishes_dq=True)]
 
 
 def shares(spec, strategy, stages=0):
@@ -173,6 +174,23 @@ def test_transfers_have_a_kernel_to_hide_behind(route, task):
     waits = [(op.place, place) for place, op in enumerate(steps) if type(op) is Wait]
     exposed = [start for start, stop in waits if Attend not in map(type, steps[start:stop])]
     assert set(exposed) <= ({waits[0][0], waits[-1][0]} if route.heads else set())
+
+
+@pytest.mark.parametrize("task", PASSES[:2], ids=["forward", "backward"])
+def test_the_last_results_leave_before_earlier_ones_are_awaited(task):
+    steps = schedule(Route("ulysses", 0, 1, 3), SHAPE, task).steps
+    kinds = [type(step.op) for step in steps]
+    assert kinds[-7:] == [Attend, Move, Exchange, Wait, Move, Wait, Move]
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_dq_has_a_sum_just_where_several_kernels_add_to_it(route, accumulate):
+    plan = schedule(route, SHAPE, Pass(True, accumulate=accumulate, finishes_dq=True))
+    kinds = {op.fields["dq"].dtype for op, _, _ in plan.steps if type(op) is Attend}
+    scaled = [x.scaled for op, _, _ in plan.steps if type(op) is Move for x in op.sums]
+    summed = bool(route.stages or accumulate)
+    assert kinds == {torch.float32 if summed else SHAPE.dtype} and any(scaled) == summed
 
 
 def test_the_ring_stops_when_nobody_needs_more():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ring_flash_attn.planning.cache import Cache
 from ring_flash_attn.planning.share import Share
-from ring_flash_attn.planning.spans import count_below
+from ring_flash_attn.planning.spans import Spans, count_below
 from ring_flash_attn.planning.spec import Route
 from tests.support.problems import dense, problems
 
@@ -38,6 +38,28 @@ def test_transposes_splits_and_tilings_hold_the_same_pairs(problem, size):
             assert (line < busy) == bool(len(seen))
             assert (start, stop) == ((seen[0], seen[-1] + 1) if len(seen) else (0, 0))
             assert mask[row : row + size, clear_start:clear_stop].all()
+
+
+def causal_spans(lengths):
+    stop = np.arange(sum(lengths), dtype=np.int32) + 1
+    first = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths).astype(np.int32)
+    return Spans(first, stop, len(stop))
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=12), st.floats(0.01, 132))
+def test_bands_only_reorder_the_busy_tiles(lengths, at_once):
+    for spans in causal_spans(lengths).split(0.3):  # Each part has idle rows.
+        tiling = spans.tiled(128)
+        table, busy = tiling.in_bands(at_once), tiling.busy
+        assert sorted(table[:busy].tolist()) == sorted(tiling.table[:busy].tolist())
+        assert np.array_equal(table[busy:], tiling.table[busy:])
+
+
+def test_bands_keep_short_documents_together_and_a_long_one_longest_first():
+    table = causal_spans([1024] * 8).tiled(128).in_bands(1.5)
+    assert (table[:, 0] // 1024).tolist() == [*np.arange(8).repeat([8, 8, *[7] * 6]), *range(2, 8)]
+    long = causal_spans([20_000]).tiled(128)
+    assert np.array_equal(long.in_bands(1.5), long.table)
 
 
 def test_the_cache_drops_the_least_recently_used_by_count_and_by_weight():

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.gpu
 REALISTIC = Case(device="cuda", dtype=torch.bfloat16, heads=8, kv_heads=2, size=128)
 EVERY_FEATURE = {"softcap": 30.0, "alibi": "all", "sinks": True, "dropout_p": 0.25}
 DRAWS = [draw_call, draw_masked_call]
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm_90 GPU")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -99,13 +101,12 @@ def test_a_cuda_graph_outlives_its_plan():
     assert_accurate(case, {"out": out})
 
 
+@on_hopper
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(
     ("size", "dtype"), [(24, torch.float16), *((n, torch.bfloat16) for n in (64, 128, 256, 512))]
 )
 def test_a_program_of_many_heads_sweeps_again_just_those_that_overflow(staged, world, size, dtype):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs an sm_90 GPU")
     shape = {"lengths": (600, 1, 290), "batch": 5, "heads": 3, "kv_heads": 3, "size": size}
     case = REALISTIC.but(**shape, world=world, dtype=dtype, backend="hopper", crowded=True)
     check(case, staged)
@@ -115,6 +116,16 @@ def test_a_program_of_many_heads_sweeps_again_just_those_that_overflow(staged, w
     case = case.but(given={"k": k})
     results = run(case, staged)
     assert_accurate(case, {name: results[name] for name in ("out", "lse", "dv")})
+
+
+@pytest.mark.parametrize(
+    ("size", "v_size"),
+    [(32, 32), (64, 64), (64, 128), (128, 40), (128, 128), (192, 128), (256, 256)],
+)
+def test_a_pack_with_more_tiles_than_run_at_once(size, v_size):
+    lengths = tuple(random.Random(size).choices(range(1, 900), k=12))
+    case = REALISTIC.but(lengths=lengths, heads=32, kv_heads=16, size=size, v_size=v_size)
+    check(case)
 
 
 @pytest.mark.parametrize(("size", "v_size"), [(128, 128), (192, 128), (256, 256), (512, 512)])
@@ -184,22 +195,21 @@ def check_all(cases, pool):
 @pytest.mark.parametrize("draw", DRAWS)
 def test_drawn_cases_match_the_reference(staged, draw, seed):
     """A round is 4 sets of kernels with 84 calls each, of which half run on `hopper`."""
-    rng, has_hopper = random.Random(100 + seed), torch.cuda.get_device_capability() == (9, 0)
-    kernels = [draw_gpu_kernel(rng, has_hopper and n % 2).but(device="cuda") for n in range(4)]
+    rng = random.Random(100 + seed)
+    kernels = [draw_gpu_kernel(rng, HAS_HOPPER and n % 2).but(device="cuda") for n in range(4)]
     staged.run(4, compile_for, kernels)
     check_all(
         [draw(rng, k, [1, 2, 2, 3, 4, 5, 8], 900) for k in kernels for _ in range(84)], staged
     )
 
 
+@on_hopper
 @pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["plain", "every feature"])
 @pytest.mark.parametrize(
     ("size", "v_size"), [(128, 128), (192, 128), (136, 40), (512, 512), (320, 72), (64, 264)]
 )
 def test_drawn_cases_match_the_reference_in_split_tiles(staged, size, v_size, features):
     """A halved last step, heads in pieces, and V in two launches."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs an sm_90 GPU")
     rng = random.Random(size + v_size)
     kernel = REALISTIC.but(backend="hopper", heads=4, size=size, v_size=v_size, **features)
     check_all([draw(rng, kernel, [1, 2, 3], 900) for draw in DRAWS * 12], staged)

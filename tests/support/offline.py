@@ -40,7 +40,7 @@ class Report(NamedTuple):
     registers: int
     spilled: int
     shared: int
-    warnings: list  # When ptxas serialises wgmma or ignores setmaxnreg, only its log says so.
+    warnings: list  # Serialised wgmma, an ignored setmaxnreg, or an overwritten operand.
     sass: str
 
 

@@ -28,13 +28,13 @@ class Deal(NamedTuple):
 
 
 def deal(
-    tables: Tables, spans: Spans, rows: int, skip_idle: bool, copies: int, least: int = 1
+    tables: Tables, spans: Spans, rows: int, skip_idle: bool, copies: int, sharing: int = 1
 ) -> Deal:
-    """For `copies` programs of each tile, of which at `least` so many neighbours share columns."""
+    """Each tile has `copies` programs, and runs of `sharing` of them read the same columns."""
     slots, lengths = card(tables.device).multiprocessors, _lengths(tables, spans, rows, True)
     # Few side by side share the most, until the tiles in flight outnumber those of one document.
     # And the last of them must be work enough to hide their longest.
-    wanted = max(least, round(slots * max(rows / lengths[0], lengths[0] / lengths.sum())))
+    wanted = max(1, sharing, round(slots * max(rows / lengths[0], lengths[0] / lengths.sum())))
     side_by_side = -(-copies // max(copies // wanted, 1))
     return Deal(*tables.work(spans, rows, skip_idle, slots / side_by_side), side_by_side)
 

@@ -288,7 +288,7 @@ def _compute(
             gl.store(results.lse + places, lse, live)
         token = (batch_head // work.heads).to(gl.int64) * query_count + _row_of(work, HALF)
         out = results.out + (token * work.heads + batch_head % work.heads) * results.pitch
-        pitch = work.heads * results.pitch + opaque_zero(done)
+        pitch = (work.heads + opaque_zero(done)) * results.pitch
         acc *= along_rows(boosted(new_factor, work.formula.f), acc)
         if CARRY:
             if pipes.old is None:

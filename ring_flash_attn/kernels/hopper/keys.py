@@ -33,8 +33,8 @@ def weigh(s, shift, work, tile, shared, keys, places, at):
     p = s
     if tile.row >= 0 if formula.inner is None else True:
         own = row_marks(key_marks(formula, batch, head, places), s)
-        left = still_to_subtract(shared.statistics.shift, step, s) if shift is None else shift
-        p = weights(s, formula, column_marks(shared.marks, step, s), own, left)
+        lse = still_to_subtract(shared.statistics.shift, step, s) if shift is None else shift
+        p = weights(s, formula, column_marks(shared.marks, step, s), own, lse)
     return p, times_derivative(p, s, formula)
 
 

@@ -3,10 +3,10 @@
 For dQ in the same pass, dS also goes to shared memory. From there each warpgroup computes part of a
 dQ tile, and adds it to the fp32 sum by TMA. The order of those additions varies.
 
-dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in step; step 0
-computes one and drops it, which keeps the product out of branches. A warpgroup announces its dS
-when it has finished the previous dQ. So one fence serves both, and whoever has the previous dS
-knows that the other slot is free.
+dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in step. A new barrier
+lets a wait for step -1 pass, and that dQ is dropped, which keeps the product out of branches. A
+warpgroup announces its dS when it has finished the previous dQ. So one fence serves both, and
+whoever has the previous dS knows that the other slot is free.
 """
 
 from triton.experimental import gluon
@@ -102,7 +102,7 @@ def compute(work, walk, shared, exchange, results, CONFIG: gl.constexpr, HALF: g
             dk = start_sums(dk, ds, rows_of(q, n, QUERIES))
             dv, dk, operands = dv[:-1], dk[:-1], operands + dv[-1:] + dk[-1:]
             if WITH_DQ and not DQ_FIRST and n == 0:
-                take(exchange[0], step - 1)
+                take(exchange[0], step - 1)  # Then this step's slot is free.
             if WITH_DQ:
                 part(rows_of(tile_of(exchange[0].slots, step), HALF, ROWS), n, QUERIES).store(ds)
         if DQ_FIRST:
@@ -134,7 +134,7 @@ def _find_dq(shared, desc, batch, place, exchange, step, HALF: gl.constexpr, CON
 @gluon.jit
 def _start_dq(shared, exchange, step, N: gl.constexpr):
     """A piece of dQ, transposed: that layout goes to shared memory without conflicts."""
-    k, ds = resident(shared.k, step), take(exchange[0], step)
+    k, ds = resident(shared.k, step + 1), take(exchange[0], step)
     if len(k) * k[0].shape[1] == ROWS:  # A product cannot have fewer rows.
         left, right = k[0], part(ds, N, ds[0].shape[1] // 2)
     else:
@@ -145,6 +145,7 @@ def _start_dq(shared, exchange, step, N: gl.constexpr):
 
 @gluon.jit
 def _add_dq(dq, desc, batch, place, exchange, step, N: gl.constexpr, CONFIG: gl.constexpr):
+    """With its last piece, a warpgroup also announces the next step's dS."""
     query, head = place
     tile = exchange[1].index(N % 2)
     tma.store_wait(0)
@@ -152,7 +153,7 @@ def _add_dq(dq, desc, batch, place, exchange, step, N: gl.constexpr, CONFIG: gl.
     tile.store(dq.permute(1, 0))
     fence_async_shared()
     sync_threads()
-    if CONFIG.width <= (N + 2) * ROWS:  # This warpgroup's last piece.
+    if CONFIG.width <= (N + 2) * ROWS:
         mbarrier.arrive(slot_of(exchange[0].full, step + 1))
     if step >= 0:
         if tile.shape[0] < CONFIG.columns:

@@ -1,9 +1,9 @@
 """The backward takes each query's lse from its scores, and its delta from dP.
 
 Queries are columns there, so every thread needs many of them, and loading those waits behind the
-products' own reads of shared memory. Where no feature needs the bare products, the tensor cores
-subtract instead: the loader writes minus each number as three bf16 terms, which is exact, and one
-more slice of the product adds them up, with ones as its left operand.
+products' own reads of shared memory. With `Config.folds` the tensor cores subtract instead: the
+loader writes minus each number as three bf16 terms, which is exact, and one more slice of the
+product adds them up, with ones as its left operand.
 """
 
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from .scores import per_column, shift_of
 from .tiles import ROWS, SHARED_VECTOR, as_operand, swizzled
 
 _DEPTH = gl.constexpr(16)  # The least that a product can have.
-_LOWEST = gl.constexpr(-1e38)  # Minus infinity would leave a remainder of NaN.
+_HUGE = gl.constexpr(1e38)  # For the infinity of `shift_of`, which would leave a remainder of NaN.
 _FILLING = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0]))
 _TERMS = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [1, 1], [1, 0]))
-LOADED = gl.constexpr(gl.SliceLayout(0, _TERMS.value))
+LOADED = gl.constexpr(gl.SliceLayout(0, _TERMS.value))  # The layout that `store_statistics` takes.
 
 
 class Statistics(NamedTuple):
@@ -61,8 +61,8 @@ def _filled(COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, VALU
 def store_statistics(statistics, step, lse, delta, formula):
     shift_slot, delta_slot = slot_of(statistics.shift, step), slot_of(statistics.delta, step)
     if len(statistics.ones):
-        shift = shift_of(lse) * (-1 / formula.scale_log2)
-        _store_terms(shift_slot, gl.where(shift < _LOWEST, _LOWEST, shift))
+        shift = lse * (-1 / formula.f.scale)
+        _store_terms(shift_slot, gl.where(gl.abs(shift) > _HUGE, -_HUGE, shift))
         _store_terms(delta_slot, -delta)
         fence_async_shared()
     else:

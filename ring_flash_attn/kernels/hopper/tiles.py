@@ -161,8 +161,8 @@ def _held_below(limit, columns):
 
 @gluon.jit
 def opaque_zero(count):
-    """0, which the compiler cannot know. What depends on it stays inside the loop over `count`,
-    where lifting it out would take registers that there are not."""
+    """0 for a `count` from 0, which the compiler cannot know. What depends on it stays inside the
+    loop over `count`, where lifting it out would take registers that there are not."""
     return count >> 30
 
 
