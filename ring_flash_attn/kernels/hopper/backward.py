@@ -26,22 +26,9 @@ from .config import Config, configure
 from .dealing import deal
 from .dq import query_gradients
 from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of, tile_of
-from .scores import (
-    Formula,
-    formula_arguments,
-    load_seed,
-    make_mark_slots,
-    query_marks,
-    store_marks,
-)
+from .scores import Formula, formula_arguments, load_seed, make_mark_slots, query_marks, store_marks
 from .statistics import LOADED, make_statistics, store_statistics
-from .tiles import (
-    COMPUTE_REGISTERS,
-    LAUNCH_OPTIONS,
-    LOADER_REGISTERS,
-    ROWS,
-    describe,
-)
+from .tiles import COMPUTE_REGISTERS, LAUNCH_OPTIONS, LOADER_REGISTERS, ROWS, describe
 from .versions import sync_threads
 from .walk import advance, plan_walk
 

@@ -61,11 +61,11 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
             return config(128, 64, held=held)
         # Narrow heads are bound by their softmax, and lose more to the longer code than they gain.
         return config(128, 128, held=min(held, 128), halves_last=plain and widest > 64)
-    if kernel == "dq" and widest <= 128:
+    if kernel == "dq" and widest <= 128:  # With q held, ptxas 12.8 overwrites its registers.
         return config(128, 128 if plain else 64)
     if kernel == "dq":
         return config(128, 64, held=width if plain and widest == 192 else 0, full=widest == 256)
-    if widest == 64 and plain:
+    if widest == 64 and plain:  # Longer steps gain more than folding, and leave no room for it.
         return config(128, 128)
     if widest <= 128:
         return config(128, 64, held=64 if plain and width == 128 else 0, folds=plain)

@@ -2,6 +2,7 @@
 
 That computes P and dP a second time, but every result has one owner: the bits are the same on every
 run, and no program waits for another. For wide heads it is also faster than adding up dQ in L2.
+Where no other launch adds to it, dQ is scaled and rounded here, and needs no fp32 sum.
 """
 
 from typing import Any, NamedTuple

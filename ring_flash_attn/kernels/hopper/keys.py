@@ -4,14 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..triton.scores import boosted
-from .scores import (
-    capped,
-    column_marks,
-    key_marks,
-    row_marks,
-    times_derivative,
-    weights,
-)
+from .scores import capped, column_marks, key_marks, row_marks, times_derivative, weights
 from .statistics import still_to_subtract
 from .tiles import ROWS, load_spans, masked, opaque_zero, store_rows
 

@@ -83,10 +83,8 @@ def swizzled(columns, bits):
 @gluon.constexpr_function
 def _in_lines(columns):
     """For stores of whole cache lines, 16 bytes a thread. Each warp keeps its rows."""
-    across, down = (
-        [[0, 1 << n] for n in range(columns.bit_length() - 1)],
-        [[1 << n, 0] for n in range(6)],
-    )
+    across = [[0, 1 << n] for n in range(columns.bit_length() - 1)]
+    down = [[1 << n, 0] for n in range(6)]
     lanes = [*across[3:6], *down][:5]
     registers = [x for x in across + down[:4] if x not in lanes]
     return gl.DistributedLinearLayout(registers, lanes, down[4:], [], [ROWS.value, columns])
