@@ -28,7 +28,7 @@ def draw() -> None:
     axes.set_xlabel("Forward plus backward speed. One rank of eight, replayed on one H200.")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(DOCS / "speed.png")
 
 
