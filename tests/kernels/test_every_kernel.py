@@ -48,8 +48,8 @@ def test_every_kernel_compiles(monkeypatch):
 
     assert {(x.src.fn.__module__, x.name) for x in kernels} == kernels_in_the_source()
     assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
-    reports = [offline.inspect(x) for x in kernels if "wgmma" in x.asm["ptx"]]
-    assert not [fault for x in reports for fault in overwritten_operands(x.sass)]
+    listings = [offline.disassemble(x) for x in kernels if "wgmma" in x.asm["ptx"]]
+    assert not [fault for sass in listings for fault in overwritten_operands(sass)]
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024
 
 

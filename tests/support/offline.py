@@ -108,9 +108,15 @@ def compile_step(backend, head_dim, v_head_dim, dtype, capability=90, **options)
     return kernels
 
 
+def disassemble(kernel):
+    return _output(
+        triton.knobs.nvidia.nvdisasm.path, "-c", kernel.metadata_group[f"{kernel.name}.cubin"]
+    )
+
+
 def inspect(kernel):
     """Triton discards the log of ptxas, so this assembles the PTX again."""
-    tools, ptx = triton.knobs.nvidia, kernel.asm["ptx"]
+    ptx, sass = kernel.asm["ptx"], disassemble(kernel)
     target = re.search(r"\.target (\w+)", ptx)[1]
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
@@ -123,7 +129,6 @@ def inspect(kernel):
             "-o",
             cubin,
         )
-        sass = _output(tools.nvdisasm.path, "-c", cubin)
     return Report(
         kernel.name,
         int(re.search(r"Used (\d+) registers", log)[1]),

@@ -12,8 +12,9 @@ MOST_V = 256  # Of the columns of one launch of the forward.
 class Config:
     """A program owns `rows` queries or keys, and visits `columns` of the others in one step.
 
-    Shared memory is the busiest unit, so the leading part of each vector that a program owns stays
-    in what registers are left: `held` numbers of q or k, and `v_held` of v.
+    Shared memory is the busiest unit, since a product of 64 columns reads as many bytes as it
+    delivers. So the leading part of each vector that a program owns stays in what registers are
+    left: `held` numbers of q or k, and `v_held` of v.
     """
 
     head_dim: int

@@ -1,7 +1,8 @@
 """The backward's warpgroups, where each has the registers for both dK and dV of 64 keys.
 
 For dQ in the same pass, dS also goes to shared memory. From there each warpgroup computes part of a
-dQ tile, and adds it to the fp32 sum by TMA. The order of those additions varies.
+dQ tile, and adds it to the fp32 sum by TMA. The order of those additions varies. A third compute
+warpgroup for dQ would leave too few registers.
 
 dQ needs both warpgroups' dS. It runs a step late, so that they need not keep in step. A new barrier
 lets a wait for step -1 pass, and that dQ is dropped, which keeps the product out of branches. A
