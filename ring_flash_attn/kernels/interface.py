@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..planning.spans import Block
-from ..planning.spec import Shape
+from ..planning.spec import Shape, is_sum
 from .launch import Launch, Ref, on_tensors
 from .tables import Tables
 
@@ -95,7 +95,7 @@ class Kernels:
     def backward(self, x: Operands, block: Block, scoring: Scoring) -> Launch | None:
         if block.spans.pairs and x.q.shape[0]:
             return self.backend.backward(x, block, scoring, self.tables)
-        overwritten = (x.dk, x.dv, x.dq) if x.dq.dtype.itemsize == 2 else (x.dk, x.dv)
+        overwritten = (x.dk, x.dv) if is_sum(x.dq.dtype) else (x.dk, x.dv, x.dq)
         return self.move([Sum(for_one_member(y)) for y in overwritten])
 
     def delta(self, x: Operands) -> Launch | None:

@@ -18,7 +18,7 @@ from .layers import Layer
 # A backward computes this share of a rank's own block first, to hide the first keys' way, and the
 # rest last, to hide that of the last gradients, which have twice the bytes.
 EARLY_SHARE = 1 / 3
-_BAND = 1024  # Rows.
+_BAND = 2048  # Rows.
 
 
 class Queries(NamedTuple):
@@ -126,14 +126,19 @@ class Tiling(NamedTuple):
     busy: int  # The leading lines that have any column.
     edges: Array  # (first, stop) of every row, padded to whole tiles. (0, 0) if it sees nothing.
 
+    def lengths(self, skip_idle: bool) -> Array:
+        """The tiles' numbers of columns, longest first."""
+        lines = self.table[: self.busy] if skip_idle else self.table
+        return lines[:, 2] - lines[:, 1]
+
     def in_bands(self, at_once: float) -> Array:
         """The table with neighbouring tiles together, since they read the same columns.
 
         `at_once` tiles run at a time. Bands go longest first. The shortest tiles stay last, as many
-        as will fill the gaps beside half of a longest one.
+        as will fill the gaps beside a quarter of a longest one.
         """
-        lengths = self.table[:, 2] - self.table[:, 1]
-        last = lengths[::-1].cumsum().searchsorted(at_once * int(lengths[0]) / 2) + 1
+        lengths = self.lengths(skip_idle=False)
+        last = lengths[::-1].cumsum().searchsorted(at_once * int(lengths[0]) / 4) + 1
         bands = self.table[: max(len(lengths) - last, 0), 0] // _BAND
         _, first, band = np.unique(bands, return_index=True, return_inverse=True)
         order = np.argsort(first[band], kind="stable")

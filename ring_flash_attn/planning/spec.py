@@ -18,6 +18,11 @@ def accum_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float64 else torch.float32
 
 
+def is_sum(dq_dtype: torch.dtype) -> bool:
+    """Whether kernels add to such a dq, which then starts as zeros and lacks the scale."""
+    return dq_dtype == accum_dtype(dq_dtype)
+
+
 def out_dtype(dtype: torch.dtype, dropout_p: float) -> torch.dtype:
     """The type of the output that the backward gets.
 

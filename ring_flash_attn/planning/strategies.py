@@ -13,7 +13,7 @@ import torch
 
 from .fields import DKV, KV, LOCAL, LOCAL_KEYS, OWN, OWN_KEYS, Fields, Index, Link, Rows, Tensors
 from .schedule import Attend, Delta, Exchange, Message, Move, Op, Schedule, Sum, Term
-from .spec import Route, Shape, Spec
+from .spec import Route, Shape, Spec, is_sum
 
 Sums = dict[str, tuple[Term, ...]]  # By tensor: results that are not added up yet.
 
@@ -256,8 +256,7 @@ def _plus(a: Sums, b: Sums) -> Sums:
 
 
 def _dq_sum(x: Fields) -> Fields:
-    """dq, if kernels add to it. Then it starts as zeros, and lacks the scale."""
-    return {"dq": x["dq"]} if "dq" in x and x["dq"].dtype.itemsize > 2 else {}
+    return {"dq": x["dq"]} if "dq" in x and is_sum(x["dq"].dtype) else {}
 
 
 def _zero_dq(x: Fields) -> list[Sum]:

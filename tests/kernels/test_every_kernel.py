@@ -1,7 +1,10 @@
-"""Every GPU kernel compiles. `make later-tritons` runs this file on each later release."""
+"""Every GPU kernel compiles and binds. `make later-tritons` runs this on each later release."""
 
+import dataclasses
+import importlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +13,13 @@ import ring_flash_attn
 from ring_flash_attn import Layout, decode_attention, moba_attention
 from ring_flash_attn.kernels import backends
 from ring_flash_attn.kernels.interface import Sum, Term
+from ring_flash_attn.kernels.launch import Ref
 from tests.support.sass import overwritten_operands
 
 offline = pytest.importorskip("tests.support.offline", reason="needs Triton")
 
 BF16 = torch.bfloat16
+_NO_BRACKETS = str.maketrans("", "", "()[]")  # The launcher takes a list as it does a tuple.
 
 
 def kernels_in_the_source():
@@ -51,6 +56,34 @@ def test_every_kernel_compiles(monkeypatch):
     listings = [offline.disassemble(x) for x in kernels if "wgmma" in x.asm["ptx"]]
     assert not [fault for sass in listings for fault in overwritten_operands(sass)]
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024
+
+
+def test_kept_tensor_maps_are_those_that_triton_would_make():
+    module = importlib.import_module("ring_flash_attn.kernels.hopper.backward")
+    calls, bind = [], module.bind
+
+    def recording(kernel, programs, *args, **options):
+        calls.append((bind(kernel, programs, *args, **options), programs, *args, *options.values()))
+
+    def placed(x, memory):
+        if hasattr(x, "block_shape"):
+            return dataclasses.replace(x, base=x.base.tensor(memory))
+        return x.tensor(memory).data_ptr() if isinstance(x, Ref) else x
+
+    memories = [{"": torch.empty(2**17)} for _ in range(2)]
+    with offline.compiling(90) as kernels, mock.patch.object(module, "bind", recording):
+        in_c = offline.triton.runtime.driver.active.utils
+        in_c.fill_tma_descriptor = in_c.fill_tma_descriptor_tiled = lambda *fields: repr(fields)
+        for tokens in (256, 200):
+            offline.bind_step(backends.load("hopper"), 128, 128, BF16, tokens=tokens)
+        (kernel,) = (x for x in kernels if x.name == "_backward_kernel")
+        for memory in memories * 2:
+            for launch, programs, *args in calls:
+                launch(memory)
+                start = programs, 1, 1, 0, kernel.function, kernel.packed_metadata, None, None, None
+                kernel.run(*start, *(placed(x, memory) for x in args))
+    found = [repr(x.args).translate(_NO_BRACKETS) for x in in_c.launch.call_args_list]
+    assert found[::2] == found[1::2] and len(set(found)) == 4
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,8 @@ def test_bands_only_reorder_the_busy_tiles(lengths, at_once):
 
 
 def test_bands_keep_short_documents_together_and_a_long_one_longest_first():
-    table = causal_spans([1024] * 8).tiled(128).in_bands(1.5)
-    assert (table[:, 0] // 1024).tolist() == [*np.arange(8).repeat([8, 8, *[7] * 6]), *range(2, 8)]
+    table = causal_spans([2048] * 8).tiled(256).in_bands(3)
+    assert (table[:, 0] // 2048).tolist() == [*np.arange(8).repeat([8, 8, *[7] * 6]), *range(2, 8)]
     long = causal_spans([20_000]).tiled(128)
     assert np.array_equal(long.in_bands(1.5), long.table)
 

@@ -22,11 +22,11 @@ class Described:
     """What TMA makes of a descriptor: zeros outside its shape."""
 
     def __init__(self, descriptor, memory):
-        placed, base = descriptor.address(memory), descriptor.base.tensor(memory)
-        *outer, inner = (n * base.itemsize for n in placed.strides)
-        assert placed.base.data_ptr() == base.data_ptr() and min(placed.shape) > 0
+        base, shape, strides = descriptor.base.tensor(memory), descriptor.shape, descriptor.strides
+        *outer, inner = (n * base.itemsize for n in strides)
+        assert descriptor.base.address(memory) == base.data_ptr() and min(shape) > 0
         assert inner == base.itemsize and math.gcd(base.data_ptr(), *outer) % 16 == 0
-        self.all, self.rows = base.as_strided(placed.shape, placed.strides), placed.block_shape[2]
+        self.all, self.rows = base.as_strided(shape, strides), descriptor.block_shape[2]
 
     def load(self, batch, head, rows):
         x = self.all[batch, head, rows].double()
@@ -128,7 +128,7 @@ def _gradients(descs, lse, delta, formula, hidden, batch, head, kv_head, queries
 
 def _backward(
     programs, q, dout, k, v, dq, dk, dv, lse, delta, f, scale_log2, inner, table, edges, tiles,
-    query_count, key_count, heads, group, owners, side_by_side, wave, *, CONFIG, **options,
+    query_count, key_count, heads, group, owners, side_by_side, wave, *, CONFIG,
 ):  # fmt: skip
     batches, share = programs // tiles // owners, heads // owners
     dk = _at(dk, batches, key_count, owners, CONFIG.head_dim)
@@ -151,7 +151,7 @@ def _backward(
 
 def _dq(
     programs, q, dout, k, v, dq, lse, delta, f, scale_log2, inner, table, edges, tiles, query_count,
-    _, heads, group, side_by_side, *, CONFIG, **options,
+    _, heads, group, side_by_side, *, CONFIG,
 ):  # fmt: skip
     batches = programs // tiles // heads
     dq = _at(dq, batches, query_count, heads, CONFIG.head_dim)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
@@ -46,7 +47,10 @@ class Report(NamedTuple):
 
 @contextlib.contextmanager
 def compiling(capability, multiprocessors=1):
-    """Launches on CPU tensors compile their kernel into the yielded list, and do not run it."""
+    """Launches on CPU tensors compile their kernel into the yielded list, and do not run it.
+
+    Triton's launcher is the real one, but for its part in C, which is `driver.active.utils`.
+    """
     kernels, run = [], JITFunction.run
     backends.load("hopper")  # Its modules are patched below.
     driver = mock.Mock()
@@ -59,11 +63,15 @@ def compiling(capability, multiprocessors=1):
         kernels.append(run(self, *args, **{**kwargs, "warmup": True}))
         return kernels[-1]
 
+    launcher = property(lambda kernel: nvidia.CudaLauncher(kernel.src, kernel.metadata))
+    in_c = {"compile_module_from_src": lambda **_: driver.utils, "PyKernelArg": dict}
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(nvidia, create=True, library_dirs=list, **in_c))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
         stack.enter_context(mock.patch.object(binding, "_compiled", {}))
-        stack.enter_context(mock.patch.object(CompiledKernel, "run", lambda *_: None))
+        stack.enter_context(mock.patch.object(CompiledKernel, "run", launcher))
         for name, module in list(sys.modules.items()):
             for function, value in (("card", card), ("raw_stream", 0)):
                 if name.startswith("ring_flash_attn.kernels") and hasattr(module, function):

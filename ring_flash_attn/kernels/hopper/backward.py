@@ -19,16 +19,16 @@ from ..interface import Operands, Scoring
 from ..launch import Launch, card, in_turn
 from ..tables import Tables
 from ..triton import stored
-from ..triton.binding import bind
 from ..triton.owners import with_owners
 from . import narrow, wide
+from .binding import bind, describe
 from .config import Config, configure
 from .dealing import deal
 from .dq import query_gradients
 from .pipes import Pipe, claim, fill, load, make_barriers, make_pipe, make_slots, slot_of, tile_of
 from .scores import Formula, formula_arguments, load_seed, make_mark_slots, query_marks, store_marks
 from .statistics import LOADED, make_statistics, store_statistics
-from .tiles import COMPUTE_REGISTERS, LAUNCH_OPTIONS, LOADER_REGISTERS, ROWS, describe
+from .tiles import COMPUTE_REGISTERS, LOADER_REGISTERS, ROWS
 from .versions import sync_threads
 from .walk import advance, plan_walk
 
@@ -69,7 +69,6 @@ def backward(x: Operands, block: Block, scoring: Scoring, tables: Tables) -> Lau
             side_by_side,
             card(tables.device).multiprocessors,
             CONFIG=config,
-            **LAUNCH_OPTIONS,
         )
 
     second = None if one_pass else query_gradients(x, block, scoring, tables)

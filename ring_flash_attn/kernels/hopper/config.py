@@ -49,10 +49,10 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
     widest = max(width, v_width)
     plain = not (scoring.softcap or scoring.slopes or scoring.dropout_p)  # These need registers.
     # Elsewhere turns gain nothing, or cost up to 5%.
-    turns = widest > 32 if kernel == "forward" else kernel == "backward" and widest == 128
+    turns = {"forward": widest > 32, "backward": widest == 128 and not scoring.slopes, "dq": False}
 
     def config(rows: int, columns: int, **more: Any) -> Config:
-        return Config(*dims, width, v_width, rows, columns, takes_turns=turns, **more)
+        return Config(*dims, width, v_width, rows, columns, takes_turns=turns[kernel], **more)
 
     if kernel == "forward" and width > 256:
         return config(128, 32, held=192 * plain, full=True)
@@ -72,4 +72,4 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
         return config(128, 64, held=64 if plain and width == 128 else 0, folds=plain)
     if widest == 192 and plain and not scoring.deterministic:
         return config(128, 64, substeps=2, full=True)
-    return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 128) * plain)
+    return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 192) * plain)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...planning.boundaries import Array
 from ...planning.spans import Spans
 from ..launch import card
 from ..tables import Tables
@@ -31,7 +30,8 @@ def deal(
     tables: Tables, spans: Spans, rows: int, skip_idle: bool, copies: int, sharing: int = 1
 ) -> Deal:
     """Each tile has `copies` programs, and runs of `sharing` of them read the same columns."""
-    slots, lengths = card(tables.device).multiprocessors, _lengths(tables, spans, rows, True)
+    slots = card(tables.device).multiprocessors
+    lengths = tables.tiling(spans, rows).lengths(skip_idle=True)
     # Few side by side share the most, until the tiles in flight outnumber those of one document.
     # And the last of them must be work enough to hide their longest.
     wanted = max(1, sharing, round(slots * max(rows / lengths[0], lengths[0] / lengths.sum())))
@@ -44,7 +44,7 @@ def choose_bundle(
 ) -> int:
     """The turns of one forward program, whose steps are `keys` columns."""
     slots = card(tables.device).multiprocessors
-    steps = np.maximum(-(-_lengths(tables, spans, rows, skip_idle) // keys), 1)
+    steps = np.maximum(-(-tables.tiling(spans, rows).lengths(skip_idle) // keys), 1)
     tiles, mean, spread = len(steps), float(steps.mean()), float(steps.std())
     most, least = int(steps[0]), int(steps[-1])
 
@@ -55,10 +55,3 @@ def choose_bundle(
         return max(uneven, math.ceil(waves) * (bundle * least + _START), bundle * most + _START)
 
     return min([1, *(n for n in (2, 4, 8, 16) if n * most <= _LONGEST)], key=duration)
-
-
-def _lengths(tables: Tables, spans: Spans, rows: int, skip_idle: bool) -> Array:
-    """Longest first."""
-    table, busy, _ = tables.tiling(spans, rows)
-    lines = table[:busy] if skip_idle else table
-    return lines[:, 2] - lines[:, 1]

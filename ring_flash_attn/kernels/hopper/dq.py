@@ -7,17 +7,17 @@ Where no other launch adds to it, dQ is scaled and rounded here, and needs no fp
 
 from typing import Any, NamedTuple
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...planning.spans import Block
+from ...planning.spec import is_sum
 from ..device import INF, Tile, find_work
 from ..interface import Operands, Scoring
 from ..launch import Launch
 from ..tables import Tables
-from ..triton.binding import bind
+from .binding import bind, describe
 from .config import configure
 from .dealing import deal
 from .pipes import fill, make_pipe, release, take
@@ -39,11 +39,9 @@ from .scores import (
 )
 from .tiles import (
     COMPUTE_REGISTERS,
-    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     ROWS,
     accumulator,
-    describe,
     load_spans,
     masked,
     resident,
@@ -57,7 +55,7 @@ def query_gradients(x: Operands, block: Block, scoring: Scoring, tables: Tables)
     (batch, query_count, heads, _), (_, key_count, kv_heads, _) = x.q.shape, x.k.shape
     config = configure("dq", x.q.shape[3], x.v.shape[3], scoring)
     queries, keys, width, v_width = config.rows, config.columns, config.width, config.v_width
-    group, copies, adds = heads // kv_heads, batch * heads, x.dq.dtype == torch.float32
+    group, copies, adds = heads // kv_heads, batch * heads, is_sum(x.dq.dtype)
     table, edges, tiles, side_by_side = deal(tables, block.spans, queries, adds, copies, group)
     return bind(
         _dq_kernel,
@@ -70,7 +68,6 @@ def query_gradients(x: Operands, block: Block, scoring: Scoring, tables: Tables)
         *formula_arguments(scoring, block, tables),
         *(table, edges, tiles, query_count, key_count, heads, group, side_by_side),
         CONFIG=config,
-        **LAUNCH_OPTIONS,
     )
 
 

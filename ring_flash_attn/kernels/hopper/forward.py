@@ -23,8 +23,8 @@ from ..device import INF, find_work, merge
 from ..interface import Operands, Scoring
 from ..launch import Launch, Ref, in_turn
 from ..tables import Tables
-from ..triton.binding import bind
 from ..triton.scores import boosted
+from .binding import bind, describe
 from .config import MOST_V, configure
 from .dealing import choose_bundle, deal
 from .pipes import (
@@ -47,14 +47,12 @@ from .scores import (
 from .softmax import SAFE_SUM, attend, frozen_steps
 from .tiles import (
     COMPUTE_REGISTERS,
-    LAUNCH_OPTIONS,
     LOADER_REGISTERS,
     LOG2E,
     ROWS,
     SHARED_VECTOR,
     accumulator,
     along_rows,
-    describe,
     laid_out,
     load_spans,
     log2,
@@ -114,7 +112,6 @@ def _bind(
         CARRY=carry,
         FREEZE=x.q.dtype == torch.bfloat16 and not scoring.slopes,  # ALiBi's scores keep rising.
         CONFIG=config,
-        **LAUNCH_OPTIONS,
     )
 
 

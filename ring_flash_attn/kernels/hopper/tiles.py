@@ -1,15 +1,11 @@
-"""Register layouts, TMA descriptors, and small operations on accumulators."""
+"""Register layouts, and small operations on accumulators."""
 
-import functools
 import math
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..device import INF
-from ..launch import Memory, Ref, outer_strides
 
 ROWS = gl.constexpr(64)  # The rows of one warpgroup's matrix product.
 LOG2E = gl.constexpr(math.log2(math.e))
@@ -21,48 +17,6 @@ LOADER_REGISTERS = gl.constexpr(24)
 
 SHARED_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 LOADER_VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-
-
-@functools.cache
-def _described(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, columns * itemsize), 8 * itemsize, rank=4)
-
-
-class _Address(int):
-    data_ptr = int.__int__  # All that Triton's launcher asks of a descriptor's tensor.
-
-
-class _Placed:
-    """A descriptor at one call's address."""
-
-    __slots__ = "base", "described", "shape", "strides"
-    padding = "zero"
-
-    def __init__(self, described: "Descriptor", address: Any, memory: Memory) -> None:
-        self.base, self.described = _Address(address(memory)), described
-        self.shape, self.strides = described.shape, described.strides
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.described, name)
-
-
-class Descriptor(TensorDescriptor):
-    """Of a Ref. Only its address changes from call to call."""
-
-    def __post_init__(self) -> None:
-        """`describe` meets Triton's conditions already, and checking them is slow."""
-
-    address = property(lambda self: functools.partial(_Placed, self, self.base.address))
-
-
-def describe(x: Ref, rows: int, width: int) -> TensorDescriptor:
-    """For the pieces of tiles of one head, addressed as (batch row, head, token, column)."""
-    by_batch, by_token, by_head = outer_strides(x)
-    batch, tokens, heads, head_dim = x.shape
-    shape, strides = [batch, heads, tokens, head_dim], [by_batch, by_head, by_token, 1]
-    columns = min(width & -width, 256)
-    layout = _described(columns, x.dtype.itemsize)
-    return Descriptor(x, shape, strides, [1, 1, rows, columns], layout)
 
 
 @gluon.constexpr_function

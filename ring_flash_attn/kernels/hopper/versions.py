@@ -1,7 +1,9 @@
 """Gluon is experimental and its names move. Every difference between releases is here."""
 
+import inspect
 from typing import Any
 
+from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
@@ -20,3 +22,11 @@ else:
         corner = _semantic._convert_to_ir_values(corner, require_i64=False)
         add = ir.DESCRIPTOR_REDUCE_KIND.ADD
         _semantic.builder.create_async_tma_reduce(add, desc.handle, corner, tile.handle)
+
+
+_UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # One, since 3.8.
+
+
+def expand_descriptor(descriptor: Any, metadata: Any) -> list[Any]:
+    """Its tensor map, shape and strides."""
+    return make_tensordesc_arg(descriptor, metadata, *_UNUSED)

@@ -44,7 +44,7 @@ def _over_owners(total: Ref, parts: Ref, owners: int) -> Sum:
 
 
 def _count(tiles: Tiling, batch_heads: int, group: int, slots: int) -> int:
-    queries = tiles.table[: tiles.busy, 2] - tiles.table[: tiles.busy, 1]  # Longest first.
+    queries = tiles.lengths(skip_idle=True)
     total = int(queries.sum())
 
     def duration(owners: int) -> float:
