@@ -1,7 +1,9 @@
 """Every GPU kernel compiles and binds. `make later-tritons` runs this on each later release."""
 
 import dataclasses
+import functools
 import importlib
+import itertools
 import re
 from pathlib import Path
 from unittest import mock
@@ -17,8 +19,9 @@ from ring_flash_attn.kernels.launch import Ref
 from tests.support.sass import overwritten_operands
 
 offline = pytest.importorskip("tests.support.offline", reason="needs Triton")
+binding = offline.hopper_binding
 
-BF16 = torch.bfloat16
+BF16, FP16 = torch.bfloat16, torch.float16
 _NO_BRACKETS = str.maketrans("", "", "()[]")  # The launcher takes a list as it does a tuple.
 
 
@@ -39,7 +42,7 @@ def test_every_kernel_compiles(monkeypatch):
 
     with offline.compiling(90, multiprocessors=132) as kernels:
         offline.bind_step(hopper, 128, 128, BF16)
-        offline.bind_step(hopper, 136, 32, torch.float16, step="only", **every_feature)
+        offline.bind_step(hopper, 136, 32, FP16, step="only", **every_feature)
         offline.bind_step(portable, 264, 16, BF16, step="only")
         offline.bind_step(portable, 16, 16, BF16, **every_feature)
         offline.bind_step(portable, 16, 16, torch.float32, step="only")
@@ -59,31 +62,49 @@ def test_every_kernel_compiles(monkeypatch):
 
 
 def test_kept_tensor_maps_are_those_that_triton_would_make():
-    module = importlib.import_module("ring_flash_attn.kernels.hopper.backward")
-    calls, bind = [], module.bind
+    calls, refs = [], itertools.count()
 
-    def recording(kernel, programs, *args, **options):
-        calls.append((bind(kernel, programs, *args, **options), programs, *args, *options.values()))
+    def moved(x, gap):
+        """Each of the five descriptors gets an offset of its own."""
+        if not isinstance(x, binding.Descriptor):
+            return x
+        base = dataclasses.replace(x.base, offset=next(refs) % 5 * 64)
+        return dataclasses.replace(x, base=base, strides=(x.strides[0] + gap, *x.strides[1:]))
+
+    def recording(gap, kernel, programs, *args, **options):
+        args = tuple(moved(x, gap) for x in args)
+        reference = binding.compile_for(kernel, args, options | binding.LAUNCH_OPTIONS)
+        calls.append((binding.bind(kernel, programs, *args, **options), programs, *reference))
 
     def placed(x, memory):
-        if hasattr(x, "block_shape"):
+        if isinstance(x, binding.Descriptor):
             return dataclasses.replace(x, base=x.base.tensor(memory))
         return x.tensor(memory).data_ptr() if isinstance(x, Ref) else x
 
+    module = importlib.import_module("ring_flash_attn.kernels.hopper.backward")
     memories = [{"": torch.empty(2**17)} for _ in range(2)]
-    with offline.compiling(90) as kernels, mock.patch.object(module, "bind", recording):
-        in_c = offline.triton.runtime.driver.active.utils
-        in_c.fill_tma_descriptor = in_c.fill_tma_descriptor_tiled = lambda *fields: repr(fields)
-        for tokens in (256, 200):
-            offline.bind_step(backends.load("hopper"), 128, 128, BF16, tokens=tokens)
-        (kernel,) = (x for x in kernels if x.name == "_backward_kernel")
-        for memory in memories * 2:
-            for launch, programs, *args in calls:
-                launch(memory)
-                start = programs, 1, 1, 0, kernel.function, kernel.packed_metadata, None, None, None
-                kernel.run(*start, *(placed(x, memory) for x in args))
-    found = [repr(x.args).translate(_NO_BRACKETS) for x in in_c.launch.call_args_list]
-    assert found[::2] == found[1::2] and len(set(found)) == 4
+    with offline.compiling(90):
+        in_c, fill = offline.triton.runtime.driver.active.utils, mock.Mock()
+        in_c.fill_tma_descriptor = in_c.fill_tma_descriptor_tiled = fill
+        fill.side_effect = lambda *fields: repr(fields)
+        for dtype, tokens, gap in (BF16, 256, 0), (BF16, 256, 64), (BF16, 200, 0), (FP16, 200, 0):
+            with mock.patch.object(module, "bind", functools.partial(recording, gap)):
+                offline.bind_step(backends.load("hopper"), 128, 128, dtype, tokens=tokens)
+        for memory, (launch, programs, kernel, args) in itertools.product(memories, calls):
+            launch(memory)
+            start = programs, 1, 1, 0, kernel.function, kernel.packed_metadata, None, None, None
+            kernel.run(*start, *(placed(x, memory) for x in args))
+        found = [repr(x.args).translate(_NO_BRACKETS) for x in in_c.launch.call_args_list]
+        assert found[::2] == found[1::2] and len(set(found)) == 8
+        fill.reset_mock()
+        calls[0][0](memories[0])
+        assert not fill.called
+
+
+def test_a_triton_that_expands_descriptors_otherwise_fails_before_any_launch(monkeypatch):
+    monkeypatch.setattr(binding, "expand_descriptor", lambda x, _: [None, *x.shape])
+    with pytest.raises(TypeError, match=r"Triton passes \[2, 3, 5, 8\] for a descriptor"):
+        offline.compile_step("hopper", 128, 128, BF16)
 
 
 @pytest.mark.parametrize(

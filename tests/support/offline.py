@@ -24,6 +24,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from ring_flash_attn.kernels import backends
+from ring_flash_attn.kernels.hopper import binding as hopper_binding
 from ring_flash_attn.kernels.interface import Operands, Scoring
 from ring_flash_attn.kernels.launch import Card, Ref
 from ring_flash_attn.kernels.tables import Tables
@@ -53,6 +54,8 @@ def compiling(capability, multiprocessors=1):
     """
     kernels, run = [], JITFunction.run
     backends.load("hopper")  # Its modules are patched below.
+    for cached in (hopper_binding._taking_maps, hopper_binding._expand):  # They hold the driver.
+        cached.cache_clear()
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = capability  # Kernels are cached by device.

@@ -47,8 +47,8 @@ def bind(kernel: Any, programs: int, *args: Any, **options: Any) -> Launch:
     count = itertools.count()
     for x in args:
         if isinstance(x, Descriptor):
-            encode = functools.partial(_encode, compiled, next(count), x.shape, x.strides)
-            expanded += _TensorMap(x.base, encode), *x.shape, *x.strides
+            expand = functools.partial(_expand, compiled, next(count), x.shape, x.strides)
+            expanded += _TensorMap(x.base, expand), *x.shape, *x.strides
         else:
             expanded.append(x)
     return launch_of(compiled, _taking_maps(compiled), programs, tuple(expanded))
@@ -58,6 +58,10 @@ def bind(kernel: Any, programs: int, *args: Any, **options: Any) -> Launch:
 def _taking_maps(compiled: Any) -> Any:
     """Triton's launcher, less the wrapper that expands descriptors."""
     launcher = copy.copy(compiled.run)
+    # A later Triton must fail here, where "auto" can step down, and not at a launch.
+    shape, strides = (2, 3, 5, 8), (120, 40, 8, 1)
+    if (rest := _expand(compiled, 0, shape, strides, 1024)[1:]) != [*shape, *strides]:
+        raise TypeError(f"Triton passes {rest} for a descriptor of {shape} with strides {strides}")
     launcher.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
     return launcher
 
@@ -65,10 +69,10 @@ def _taking_maps(compiled: Any) -> Any:
 @dataclass(slots=True)
 class _TensorMap:
     base: Ref
-    encode: Callable[[int], Any]
+    expand: Callable[[int], list[Any]]
 
     def address(self, memory: Memory) -> Any:
-        return self.encode(self.base.address(memory))
+        return self.expand(self.base.address(memory))[0]
 
 
 class _Address(int):
@@ -76,7 +80,7 @@ class _Address(int):
 
 
 @functools.lru_cache(4096)
-def _encode(compiled: Any, number: int, shape: Any, strides: Any, address: int) -> Any:
-    """A map holds nothing but these, so it is never stale."""
+def _expand(compiled: Any, number: int, shape: Any, strides: Any, address: int) -> list[Any]:
+    """Its tensor map, shape and strides. A map depends only on these, so it is never stale."""
     placed = Descriptor(_Address(address), shape, strides, None, None)
-    return expand_descriptor(placed, compiled.metadata.tensordesc_meta[number])[0]
+    return expand_descriptor(placed, compiled.metadata.tensordesc_meta[number])

@@ -28,5 +28,4 @@ _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 
 
 def expand_descriptor(descriptor: Any, metadata: Any) -> list[Any]:
-    """Its tensor map, shape and strides."""
     return make_tensordesc_arg(descriptor, metadata, *_UNUSED)
