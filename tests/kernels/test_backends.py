@@ -152,7 +152,7 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
     [
         (128, 128, BF16, {}, 8),  # An address makes way for the half of K that stays in registers.
         (128, 128, BF16, {"softcap": 30.0}, 88),  # 4 KiB if P is rounded too late.
-        (128, 128, BF16, {"slopes": True}, 68),
+        (128, 128, BF16, {"slopes": True}, 84),  # With turns it spills less, and is slower.
         (128, 128, BF16, {"dropout_p": 0.1}, 60),
         (128, 128, BF16, {"step": "only", "deterministic": True}, 12),
         (64, 64, BF16, {"step": "only", "sinks": True}, 60),
