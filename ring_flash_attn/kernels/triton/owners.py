@@ -16,6 +16,7 @@ from .move import move
 # In the time that a program takes for one query: its own start and end, the sum's launch, and the
 # sum's share for each program.
 _START, _SUM, _SUM_EACH = 256, 400, 1.2
+_WAVES = 8  # After so many, an idle part of the last is not worth the owners' memory.
 
 
 def with_owners(
@@ -51,7 +52,9 @@ def _count(tiles: Tiling, batch_heads: int, group: int, slots: int) -> int:
         """Of the first k * slots + 1 programs, some multiprocessor has to run k + 1."""
         copies, heads = batch_heads * owners, group // owners
         found = copies * (total * heads + _START * len(queries)) / slots
-        for k in range(min(8, -(-len(queries) * copies // slots))):
+        # Every choice is judged on as much work, or more owners would seem to waste no last wave.
+        waves = min(_WAVES * owners, -(-len(queries) * copies // slots))
+        for k in {*range(min(_WAVES, waves)), waves - 1}:
             shortest = (queries.item((k * slots - n) // copies) for n in range(k + 1))
             found = max(found, sum(shortest) * heads + (k + 1) * _START)
         return found + (_SUM + _SUM_EACH * len(queries) * copies) * (owners > 1)
