@@ -30,6 +30,7 @@ class Config:
     takes_turns: bool = False  # Whether the warpgroups start their scores in turn.
     folds: bool = False  # Whether the backward's products subtract lse and delta.
     halves_last: bool = False  # Whether the forward's last step may take half of the columns.
+    frozen_loop: bool = False  # Whether its frozen steps have a loop of their own: 2% faster.
 
     stages = 2  # The steps whose tiles lie in shared memory at once.
 
@@ -61,7 +62,8 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
         if v_width > 128 or width > 192:
             return config(128, 64, held=held)
         # Narrow heads are bound by their softmax, and lose more to the longer code than they gain.
-        return config(128, 128, held=min(held, 128), halves_last=plain and widest > 64)
+        longer = plain and widest > 64
+        return config(128, 128, held=min(held, 128), halves_last=longer, frozen_loop=longer)
     if kernel == "dq" and widest <= 128:  # With q held, ptxas 12.8 overwrites its registers.
         return config(128, 128 if plain else 64)
     if kernel == "dq":

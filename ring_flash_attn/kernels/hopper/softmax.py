@@ -30,7 +30,10 @@ _NEAREST, _SLACK = gl.constexpr(256), gl.constexpr(8)
 
 @gluon.jit
 def frozen_steps(work, CONFIG: gl.constexpr):
-    """Their range. Before it every span has begun, so every row with keys has a real maximum."""
+    """Their range. Before it every span has begun, so every row with keys has a real maximum.
+
+    At least two steps follow it.
+    """
     lead = (work.tile.clear_start - work.tile.start) // CONFIG.columns + 1
     return lead, work.steps - _NEAREST // CONFIG.columns
 
@@ -64,10 +67,19 @@ def attend(
     FEW: gl.constexpr = CONFIG.columns // 2
     few = tile.stop - tile.start <= last * CONFIG.columns + FEW
     halved = (last > 0) & few if CONFIG.halves_last else False
-    for step in range(1, work.steps - halved):
-        state = _step(state, given, step, CONFIG.columns, CONFIG, HALF, FREEZE)
+    lead, tail = frozen_steps(work, CONFIG)
+    step = 1
+    while step < work.steps - halved:
+        if FREEZE and CONFIG.frozen_loop and step >= lead:
+            for frozen in range(step, tail):
+                state = _step(state, given, frozen, False, CONFIG.columns, CONFIG, HALF, FREEZE)
+            step = gl.maximum(step, tail)
+        rescale = (step < lead) | (step >= tail) if FREEZE and not CONFIG.frozen_loop else True
+        state = _step(state, given, step, rescale, CONFIG.columns, CONFIG, HALF, FREEZE)
+        step += 1
     if halved:
-        found = _finish(_step(state, given, last, FEW, CONFIG, HALF, FREEZE), given, CONFIG, HALF)
+        half = _step(state, given, last, True, FEW, CONFIG, HALF, FREEZE)
+        found = _finish(half, given, CONFIG, HALF)
     else:
         found = _finish(state, given, CONFIG, HALF)
     return found
@@ -90,15 +102,13 @@ def _finish(state, given, CONFIG: gl.constexpr, HALF: gl.constexpr):
 
 @gluon.jit
 def _step(
-    state, given, step,
+    state, given, step, rescale,
     KEYS: gl.constexpr, CONFIG: gl.constexpr, HALF: gl.constexpr, FREEZE: gl.constexpr,
 ):  # fmt: skip
     """The softmax of this step's first KEYS, beside the previous step's product with V."""
     acc, p, row_max, row_sums = state
     held, q, work, pipes, baton, mine, done = given
     formula = work.formula
-    lead, tail = frozen_steps(work, CONFIG)
-    rescale = (step < lead) | (step >= tail) if FREEZE and CONFIG.columns == KEYS else True
     p, now = as_operand(round_now(p, q[0]), q[0].dtype, acc.shape[1]), done * work.steps + step
     if CONFIG.width > 256:  # Its many descriptors would take registers.
         q = resident(pipes.q.slots, step, HALF)
@@ -120,6 +130,7 @@ def _step(
         own, keys = row_marks(mine[1], s), column_marks(work.marks, now, s)
         s = biased(s, formula, own, keys)
         if rescale:
+            _, tail = frozen_steps(work, CONFIG)
             own_max = laid_out(gl.max(s, 1), row_max) * formula.scale_log2
             slack = gl.where(step >= tail, _SLACK * CONFIG.columns / _NEAREST, 0.0)
             row_max = gl.maximum(row_max - slack, own_max)
