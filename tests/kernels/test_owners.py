@@ -10,7 +10,8 @@ owners = pytest.importorskip("ring_flash_attn.kernels.triton.owners", reason="ne
 
 @pytest.mark.parametrize(
     ("tiles", "kv_heads", "expected"),
-    [(33, 1, 4), (34, 8, 4), (48, 8, 1), (64, 8, 1), (96, 8, 1), (128, 8, 1), (150, 8, 1)],
+    # Four owners of 92 or 124 tiles would gain under 2%.
+    [(33, 1, 4), (34, 8, 4), *((tiles, 8, 1) for tiles in (48, 64, 92, 96, 124, 128, 150))],
 )
 def test_a_group_is_split_only_to_fill_one_of_few_waves(tiles, kv_heads, expected):
     first = np.zeros(128 * tiles, np.int32)

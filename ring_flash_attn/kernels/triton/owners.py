@@ -17,6 +17,7 @@ from .move import move
 # sum's share for each program.
 _START, _SUM, _SUM_EACH = 256, 400, 1.2
 _WAVES = 8  # After so many, an idle part of the last is not worth the owners' memory.
+_TOLL = 0.015  # Twice the owners take twice the memory, so they have to gain 2**_TOLL, or 1%.
 
 
 def with_owners(
@@ -59,4 +60,5 @@ def _count(tiles: Tiling, batch_heads: int, group: int, slots: int) -> int:
             found = max(found, sum(shortest) * heads + (k + 1) * _START)
         return found + (_SUM + _SUM_EACH * len(queries) * copies) * (owners > 1)
 
-    return min((n for n in range(1, group + 1) if group % n == 0), key=duration)
+    choices = (n for n in range(1, group + 1) if group % n == 0)
+    return min(choices, key=lambda n: duration(n) * n**_TOLL)
