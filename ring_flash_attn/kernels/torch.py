@@ -1,6 +1,5 @@
 """The `torch` back end: tiled PyTorch, with every feature, on any device, in linear memory."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -63,7 +62,11 @@ def delta(x: Operands) -> None:
 def move(sums: tuple[Sum, ...]) -> None:
     for target, terms, scale in sums:
         parts = (part for term in terms for part in _parts(term, target.shape[2]))
-        total = functools.reduce(torch.add, parts, next(parts, target.new_zeros(())))
+        if (total := next(parts, None)) is None:
+            target.zero_()
+            continue
+        for part in parts:
+            total = total + part
         target.copy_(total if scale == 1 else total * scale)
 
 
