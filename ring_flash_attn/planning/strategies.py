@@ -79,7 +79,10 @@ class _Builder(Tensors):
         heads = range(self.shape.heads)
         x = self.inputs(self.caller) | self.totals(self.outputs, heads, whole=True)
         ops, sums = self.visit(x, heads, partial=self.task.accumulate)
-        return [*self.delta(x), *ops, Move(_finish(self.caller, sums))]
+        # Without stages the peak is here, so the sums of dk and dv make room for dq.
+        apart = self.task.accumulate and not self.route.stages
+        early = {name: sums.pop(name) for name in self.dkv if apart}
+        return [*self.delta(x), *ops, *(Move(_finish(self.caller, y)) for y in (early, sums))]
 
     def visit(self, x: Fields, heads: range, partial: bool) -> tuple[list[Op], Sums]:
         """Own keys, and then the stages of other ranks'."""

@@ -193,6 +193,13 @@ def test_dq_has_a_sum_just_where_several_kernels_add_to_it(route, accumulate):
     assert kinds == {torch.float32 if summed else SHAPE.dtype} and any(scaled) == summed
 
 
+def test_one_rank_never_holds_all_gradients_both_summed_and_rounded():
+    plan = schedule(Route("ring", 0), SHAPE, Pass(True, accumulate=True))
+    *_, keys, last = plan.steps
+    assert {"dk", "dv"} <= set(keys.allocate) and "dq" in last.allocate
+    assert set(keys.free) == reads(keys.op) and len(keys.free) == 2
+
+
 def test_the_ring_stops_when_nobody_needs_more():
     layout = Layout.contiguous(80, 8)
     for reach, steps in ((0, 0), (10, 1), (11, 2), (-1, 7)):
