@@ -61,6 +61,12 @@ def test_every_kernel_compiles(monkeypatch):
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_usual_heads_keep_their_products_asynchronous(deterministic):
+    _, _, *backward = offline.compile_step("hopper", 128, 128, BF16, deterministic=deterministic)
+    assert [offline.inspect(x).warnings for x in backward] == [[]] * (1 + deterministic)
+
+
 def test_kept_tensor_maps_are_those_that_triton_would_make():
     calls, refs = [], itertools.count()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..interface import Scoring
+from .versions import registers_are_scarce
 
 MOST_V = 256  # Of the columns of one launch of the forward.
 
@@ -49,6 +50,7 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
     width = 192 if 128 < head_dim <= 192 else width
     widest = max(width, v_width)
     plain = not (scoring.softcap or scoring.slopes or scoring.dropout_p)  # These need registers.
+    holds = plain and not registers_are_scarce()  # Or the backward's products run one by one.
     # Elsewhere turns gain nothing, or cost up to 5%.
     turns = {"forward": widest > 32, "backward": widest == 128 and not scoring.slopes, "dq": False}
 
@@ -67,11 +69,11 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
     if kernel == "dq" and widest <= 128:  # With q held, ptxas 12.8 overwrites its registers.
         return config(128, 128 if plain else 64)
     if kernel == "dq":
-        return config(128, 64, held=width if plain and widest == 192 else 0, full=widest == 256)
+        return config(128, 64, held=width if holds and widest == 192 else 0, full=widest == 256)
     if widest == 64 and plain:  # Longer steps gain more than folding, and leave no room for it.
         return config(128, 128)
     if widest <= 128:
-        return config(128, 64, held=64 if plain and width == 128 else 0, folds=plain)
+        return config(128, 64, held=64 if holds and width == 128 else 0, folds=plain)
     if widest == 192 and plain and not scoring.deterministic:
         return config(128, 64, substeps=2, full=True)
     return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 192) * plain)

@@ -1,8 +1,11 @@
 """Gluon is experimental and its names move. Every difference between releases is here."""
 
+import functools
 import inspect
 from typing import Any
 
+from torch.torch_version import TorchVersion
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -25,6 +28,12 @@ else:
 
 
 _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # One, since 3.8.
+
+
+@functools.cache
+def registers_are_scarce() -> bool:
+    """From CUDA 13.3, which Triton 3.9 uses, ptxas needs more for operands in registers."""
+    return TorchVersion(get_ptxas(90).version) >= "13.3"
 
 
 def expand_descriptor(descriptor: Any, metadata: Any) -> list[Any]:
