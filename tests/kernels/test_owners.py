@@ -10,7 +10,7 @@ owners = pytest.importorskip("ring_flash_attn.kernels.triton.owners", reason="ne
 
 @pytest.mark.parametrize(
     ("tiles", "kv_heads", "expected"),
-    # Four owners of 92 or 124 tiles would gain under 2%.
+    # Four owners of 92 or 124 tiles would gain about 2% at best.
     [(33, 1, 4), (34, 8, 4), *((tiles, 8, 1) for tiles in (48, 64, 92, 96, 124, 128, 150))],
 )
 def test_a_group_is_split_only_to_fill_one_of_few_waves(tiles, kv_heads, expected):
