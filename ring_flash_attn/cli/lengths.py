@@ -4,7 +4,8 @@ import csv
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, takewhile
 from pathlib import Path
 
@@ -19,8 +20,12 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,._'\u2019\s\udca0\udc92])\d{3}(\1\d{3})*(
 # The number of copies, as in 8x1k, and the length.
 _LENGTH = re.compile(r"(?:(\d{1,9})[x*])?(\+?\d{1,40}(?:\.\d*)?(?:e[+-]?\d\d?)?[km]?)", re.I)
 _NUMERIC = re.compile(r"\W*\d")
+_DATA = re.compile(r"[^\w,;|\t]*\d")  # Its first cell is a number. pandas' ",0,length" is a header.
 # A first line such as q024, lOO, #REF!, a dash or n/a is a bad length. It must not pass as a title.
-_SLIP = re.compile(r"\w\d\d|#|([lIOo][\dlIOokmx,.]+|\W|(?i:[+-]?(inf|infinity|n/?an?|null|none)))$")
+# One that goes on with a word, as A100 run does, is a title.
+_SLIP = re.compile(
+    r"\w\d\d(?!.*[A-Za-z]{3})|#|([lIOo][\dlIOokmx,.]+|\W|(?i:[+-]?(inf(inity)?|n/?an?|null|none)))$"
+)
 _NAME = re.compile(r"(?<![a-z])((seq|doc)?len(gth)?s?|n?tokens?)(?![a-z])", re.I)
 _TOTAL = re.compile(r"(grand )?(total|sum)\b\W*", re.I)
 _REMARK = re.compile(r'[\s"]*(#(?!N/A|[A-Z/0]+[!?])|//|```)')  # Not a spreadsheet's #N/A or #REF!.
@@ -51,7 +56,7 @@ def read(path: Path) -> list[int]:
     csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
     texts = re.split("\r\n?|\n", text)
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(texts, 1)]
-    above = takewhile(lambda line: _REMARK.match(line) or not _NUMERIC.match(line), texts[:1000])
+    above = takewhile(lambda line: _REMARK.match(line) or not _DATA.match(line), texts[:1000])
     headers = [at for at, x in enumerate(above) if _NAME.search(x) and not _REMARK.match(x)]
     tables = filter(None, (_table(lines[at:]) for at in headers))
     if not (items := next(tables, None) or _list(lines)):
@@ -62,16 +67,22 @@ def read(path: Path) -> list[int]:
     return lengths
 
 
-def _rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _rows(
+    lines: Iterable[Line], delimiter: str, on_remark: Callable[[Line], object] = lambda _: None
+) -> Iterator[tuple[str, list[str]]]:
     def record(where: str, line: str) -> Iterator[str]:
         yield line.strip(" \x1a")
         yield from (" " + more for _, more in rest)  # Asked for only inside quotes.
         raise ValueError(f"{where} opens a quote that never closes; close or remove it")
 
     for where, line in (rest := iter(lines)):
-        if line.strip(_BLANK) and not _REMARK.match(line):
+        if (remark := _REMARK.match(line)) and not line.startswith('"'):
+            on_remark((where, line))
+        elif line.strip(_BLANK):
             row = next(csv.reader(record(where, line), delimiter=delimiter, skipinitialspace=True))
-            yield where, [cell.strip(" \t\xa0\udca0") for cell in row]
+            # Spreadsheets quote remarks, but Markdown or code in quotes has its length beside it.
+            if not remark or any(map(_NUMERIC.match, row[1:])):
+                yield where, [cell.strip(" \t\xa0\udca0") for cell in row]
 
 
 def _table(lines: list[Line]) -> list[Line]:
@@ -91,7 +102,12 @@ def _table(lines: list[Line]) -> list[Line]:
     if len(named) > 1:
         both = " and ".join(repr(names[n]) for n in named[:2])
         raise ValueError(f"{lines[0][0]}: both {both} could be the lengths; rename or remove one")
-    rows = [(where, row) for where, row in _rows(lines, delimiter) if row != names]
+    remarks: list[Line] = []
+    rows = [(where, row) for where, row in _rows(lines, delimiter, remarks.append) if row != names]
+    # Either a row that was commented out, or one whose text begins like a remark.
+    if doubts := [where for where, line in remarks if re.search(rf"[{delimiter}]\W*\d", line)]:
+        note = f"{doubts[0]} is skipped as a comment ({len(doubts)} in all)"
+        print(f"warning: {note}; if it is a row, quote its first cell", file=sys.stderr)
     if rows and any(map(_TOTAL.fullmatch, rows[-1][1])):
         rows.pop()
     for where, row in rows:

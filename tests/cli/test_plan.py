@@ -165,7 +165,11 @@ def test_typed_lengths(words):
         "```\n// sampled\n[12000, 512, 1024, 7]\n```\n",
         ",seq_len\n0,12000\n1,512\n2,1024\n3,7\n",
         "12\u2019000\n512\n1\u2019024\n7\n",
+        ",0,seq_len\n0,a,12000\n1,b,512\n2,c,1024\n3,d,7\n",
         "V1\n12000\n512\n1024\n7\n",
+        "A100 run\n12000\n512\n1024\n7\n",
+        'text,length\n"# A, b",12000\n"# a remark, saved",\n"// c\nd, 9\n",512\n"```",1024\ne,7\n',
+        '"# two\nlines"\n12000\n512\n1024\n7\n',
         'Token lengths,\nMarch,\n"Length\n(approx)",id\n12000,a\n# b,"\n512,c\n1024,d\n7,e\n',
         "doc   tokens\n  1    12000\n  2      512\n  3     1024\n  4        7\n",
     ],
@@ -173,6 +177,14 @@ def test_typed_lengths(words):
 def test_saved_lengths(tmp_path, text, encoding):
     (tmp_path / "lengths").write_bytes(text.encode(encoding))
     assert lengths.read(tmp_path / "lengths") == LENGTHS
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_row_that_passes_for_a_comment_is_not_skipped_in_silence(tmp_path, capsys, delimiter):
+    text = 'text,length\n# a remark,\n#include <a>,9\n"b\n# c,1",7\n// d,"8"\n'
+    (path := tmp_path / "lengths").write_text(text.replace(",", delimiter))
+    assert lengths.read(path) == [7]
+    assert "line 3 is skipped as a comment (2 in all)" in capsys.readouterr().err
 
 
 def test_a_cell_may_hold_a_whole_document(tmp_path):
@@ -196,7 +208,9 @@ def test_a_cell_may_hold_a_whole_document(tmp_path):
         ("l024\n100\n200\n", "line 1: 'l024' is not a length"),
         ("# sampled\nlOO\n100\n", "line 2: 'lOO' is not a length"),
         ("q512,256\n100\n", "line 1 has several columns"),
+        ("|024\n100\n", "line 1: '.024' is not a length"),
         ("-\n100\n200\n", "line 1: '-' is not a length"),
+        ("l024k\n100\n", "line 1: 'l024k' is not a length"),
         ("l024 100 200", "line 1: 'l024' is not a length"),
         ("length\nl024\n100\n", "line 2: 'l024' is not a length"),
         ("name,length\na,\nb,512\n", "line 2: '' is not a length"),
