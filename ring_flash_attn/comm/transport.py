@@ -139,7 +139,7 @@ class Transport:
         # A fake group makes what arrives from what is sent, and refuses to make it from nothing.
         collectives = [x for x in transfers if x.kind != "send" and (self.peers or len(x.source))]
         # As one kernel. NCCL would start a second only once ours had left it room.
-        if joined := len(collectives) > 1 and group._get_backend(device).supports_coalescing:
+        if joined := len(collectives) > 1 and _joins_collectives(group._get_backend(device)):
             group._start_coalescing(device)
         works = [self._start(x) for x in collectives]
         works = [group._end_coalescing(device)] if joined else works
@@ -194,6 +194,12 @@ class Transport:
 
 
 ALONE = Transport()  # This rank by itself, whatever groups exist.
+
+
+def _joins_collectives(backend: Any) -> bool:
+    """Not `supports_coalescing`. The "nccl2" back end claims that too, but joins only sends, and in
+    torch 2.14 the work that it returns does not wait for the collectives."""
+    return type(backend).__name__ == "ProcessGroupNCCL"
 
 
 def _untracked(x: Tensor) -> Tensor:

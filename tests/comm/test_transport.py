@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ring_flash_attn import Layout, attention
 from ring_flash_attn.comm import agreement
-from ring_flash_attn.comm.transport import Transport
+from ring_flash_attn.comm.transport import Transfer, Transport
 from tests.support.cases import STRATEGIES
 
 
@@ -42,6 +42,26 @@ def connections(group):
 
 def test_each_type_of_device_begins_with_a_call_of_all_ranks(gloo):
     assert gloo.run(2, connections) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("backend", "waited_for"),
+    [
+        ("ProcessGroupNCCL", ["both"]),
+        ("ProcessGroupNCCL2", ["first", "second"]),
+        ("BackendWrapper", ["first", "second"]),
+    ],
+)
+def test_collectives_are_joined_only_where_the_joint_work_covers_them(backend, waited_for):
+    group, x = mock.Mock(), torch.zeros(2)
+    group._get_backend.return_value = type(backend, (), {"supports_coalescing": True})()
+    group._end_coalescing.return_value = "both"
+    (transport := Transport()).size = 2
+    with (
+        mock.patch.object(Transport, "group", group),
+        mock.patch.object(dist, "all_to_all_single", side_effect=["first", "second"]),
+    ):
+        assert transport.start([Transfer("all_to_all", x, x)] * 2) == waited_for
 
 
 @pytest.mark.parametrize("rank", [0, 3, 7])
