@@ -14,14 +14,9 @@ from ring_flash_attn.adapters.hf import parallelize, unparallelize
 from ring_flash_attn.training import shard_batch
 from tests.support import hf_families
 from tests.support.hf_families import FAMILIES
-from tests.support.hf_models import largest_error, transformers
+from tests.support.hf_models import largest_error, needs_transformers, transformers
 
-pytestmark = [
-    pytest.mark.sweep,
-    pytest.mark.skipif(
-        tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27), reason="needs 5.27"
-    ),
-]
+pytestmark = [pytest.mark.sweep, needs_transformers(5, 27)]
 
 
 def scored(logits):

@@ -17,6 +17,7 @@ from tests.support.hf_models import (
     config_of,
     eager_loss,
     largest_error,
+    needs_transformers,
     transformers,
 )
 from tests.training.test_batch import averaged, collate, documents_of, gradients
@@ -167,7 +168,9 @@ def test_an_argument_that_a_shard_cannot_honour_is_refused(extra, message):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("deepseek_v32", {}, "indexed_attention layers"),
+        pytest.param(
+            "deepseek_v32", {}, "indexed_attention layers", marks=needs_transformers(5, 17)
+        ),
         ("recurrent_gemma", {}, "convolutional layers"),
         ("bloom", {}, "attention code of its own"),
         ("doge", {}, "a learned mask"),
@@ -181,6 +184,7 @@ def test_a_model_that_cannot_be_sharded_is_refused_by_name(family, changes, mess
     assert model.config._attn_implementation in ("eager", "sdpa")
 
 
+@needs_transformers(5, 27)
 def test_a_model_may_look_ahead():
     model, ids = build("gemma3_text", use_bidirectional_attention=True), DOCUMENTS[0][None]
     expected = model(ids).logits

@@ -11,7 +11,7 @@ from ring_flash_attn import cli
 from ring_flash_attn.adapters import hf_attention
 from ring_flash_attn.cli import check_model
 from ring_flash_attn.cli.shrink import shrunken
-from tests.support.hf_models import build, config_of, transformers
+from tests.support.hf_models import build, config_of, needs_transformers, transformers
 
 
 def _check(_, *arguments):
@@ -46,6 +46,7 @@ def test_a_model_that_is_split_wrongly_fails(tmp_path):
     assert code == 1 and "FAILED" in text
 
 
+@needs_transformers(5, 0)  # Before it, GPT-2 is refused.
 def test_only_rope_may_go_past_the_trained_length(tmp_path, capsys):
     arguments = "--model", tmp_path, "--shrink", "--documents"
     transformers.GPT2Config(n_positions=20).save_pretrained(tmp_path)

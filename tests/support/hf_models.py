@@ -47,6 +47,11 @@ FAMILIES = {
 WIDE = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
 
 
+def needs_transformers(*release):
+    found = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return pytest.mark.skipif(found < release, reason=f"needs transformers {release}")
+
+
 def config_of(family, **changes):
     settings = copy.deepcopy(_COMMON | FAMILIES.get(family, {}) | changes)
     return transformers.AutoConfig.for_model(family, **settings)

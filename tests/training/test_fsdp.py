@@ -115,7 +115,8 @@ def test_fsdp_with_bf16_checkpointing_and_compile_follows_one_process_on_the_gpu
 def _whole_model(group, packs):
     model, results = parallelize(build("gemma2"), group), []
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": keep_attention})
-    model.disable_input_require_grads()  # Its hook cannot be traced.
+    if not transformers.__version__.startswith("4."):  # From 5 on, checkpointing adds a hook.
+        model.disable_input_require_grads()  # It cannot be traced.
     step, counter = compiled(lambda batch: batch.loss(model(**batch.inputs).logits), "eager")
     for documents in packs:
         with allow_side_effects():
