@@ -6,10 +6,10 @@ prints registers, spills and shared memory for a back end and head sizes. Run it
 """
 
 import contextlib
+import io
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
@@ -126,20 +126,13 @@ def disassemble(kernel):
 
 
 def inspect(kernel):
-    """Triton discards the log of ptxas, so this assembles the PTX again."""
-    ptx, sass = kernel.asm["ptx"], disassemble(kernel)
-    target = re.search(r"\.target (\w+)", ptx)[1]
-    with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        log = _output(
-            get_ptxas(kernel.metadata.target.arch).path,
-            "-v",
-            f"--gpu-name={target}",
-            source,
-            "-o",
-            cubin,
-        )
+    """Triton discards the log of ptxas, so it assembles the PTX again, with the same flags."""
+    target, knobs = kernel.metadata.target, triton.knobs.nvidia
+    with knobs.scope(), contextlib.redirect_stdout(io.StringIO()) as printed:
+        knobs.dump_ptxas_log = True
+        cubin = CUDABackend(target).make_cubin(kernel.asm["ptx"], {}, kernel.metadata, target.arch)
+    log, sass = printed.getvalue(), disassemble(kernel)
+    assert len(cubin) == len(kernel.asm["cubin"]), "the log is of other code than would run"
     return Report(
         kernel.name,
         int(re.search(r"Used (\d+) registers", log)[1]),
