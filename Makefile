@@ -7,9 +7,10 @@ READY := $(if $(HAS_TORCH),,.venv/ready)
 WORKERS := $(if $(HAS_TORCH),,-n 2 --dist loadfile)
 # One of each minor release after 3.6, oldest first.
 LATER_TRITONS := $(addprefix triton-,3.7.1 3.8.0 3.9.0)
-OLDEST_TORCH := build/torch-2.11.0
+OTHER_TORCHES := torch-2.11.0 torch-2.16.0
 
-.PHONY: demo test sweeps models lint oldest-torch later-tritons newest-triton $(LATER_TRITONS)
+.PHONY: demo test sweeps models lint oldest-torch newest-torch $(OTHER_TORCHES) \
+	later-tritons newest-triton $(LATER_TRITONS)
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2 \
@@ -25,9 +26,13 @@ sweeps: $(READY)
 models: $(READY)
 	RING_FLASH_ATTN_SLOW=1 OMP_NUM_THREADS=1 $(RUN) -m pytest -s -m slow $(ARGS)
 
-# Its compiler differs from today's in ways that have given wrong gradients. Too large for CI.
-oldest-torch: $(READY) $(OLDEST_TORCH)/ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST_TORCH) OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
+# Their compilers differ from the pinned one's in ways that have given wrong gradients. Too large for CI.
+oldest-torch: $(firstword $(OTHER_TORCHES))
+
+newest-torch: $(lastword $(OTHER_TORCHES))
+
+$(OTHER_TORCHES): %: $(READY) build/%/ready
+	PYTHONPATH=$(CURDIR)/build/$@ OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS) $(ARGS)
 
 # `make test` compiles on the Triton that is installed, which is 3.6 unless torch brought its own.
 later-tritons: $(LATER_TRITONS)

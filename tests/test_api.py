@@ -135,8 +135,9 @@ def test_tracers_and_batched_gradients_see_the_op():
 
     for pre_dispatch in (False, True):
         assert "ring_flash_attn.attention" in make_fx(attend, pre_dispatch=pre_dispatch)(x).code
-    with pytest.raises(RuntimeError):  # It cannot hold the op, and must not freeze the result.
-        torch.jit.trace(attend, x)
+    if hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
+        with pytest.raises(RuntimeError):  # It cannot hold the op, and must not freeze the result.
+            torch.jit.trace(attend, x)
     jacobians = (torch.autograd.functional.jacobian(attend, x, vectorize=v) for v in (False, True))
     torch.testing.assert_close(*jacobians)
 

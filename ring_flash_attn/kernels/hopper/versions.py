@@ -32,7 +32,7 @@ _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 
 @functools.cache
 def registers_are_scarce() -> bool:
-    """From CUDA 13.3, which Triton 3.9 uses, ptxas needs more for operands in registers."""
+    """Triton copies wgmma's register operands since 3.8, and 3.9's ptxas keeps the copies."""
     return TorchVersion(get_ptxas(90).version) >= "13.3"
 
 
