@@ -120,9 +120,9 @@ def compile_step(backend, head_dim, v_head_dim, dtype, capability=90, **options)
 
 
 def disassemble(kernel):
-    return _output(
-        triton.knobs.nvidia.nvdisasm.path, "-c", kernel.metadata_group[f"{kernel.name}.cubin"]
-    )
+    command = triton.knobs.nvidia.nvdisasm.path, "-c", kernel.metadata_group[f"{kernel.name}.cubin"]
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 def inspect(kernel):
@@ -154,11 +154,6 @@ def idle_barriers(kernel):
         whole for x, whole in re.findall(r"(%\w+) = ttg.memdesc_index (%\w+)", text) if x in used
     }
     return set(re.findall(r"(%\w+) = ttg.local_alloc .*xi64", text)) - used
-
-
-def _output(*command):
-    done = subprocess.run(command, check=True, capture_output=True, text=True)
-    return done.stdout + done.stderr
 
 
 if __name__ == "__main__":
