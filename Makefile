@@ -26,7 +26,7 @@ sweeps: $(READY)
 models: $(READY)
 	RING_FLASH_ATTN_SLOW=1 OMP_NUM_THREADS=1 $(RUN) -m pytest -s -m slow $(ARGS)
 
-# Their compilers differ from the pinned one's in ways that have given wrong gradients. Too large for CI.
+# The oldest one's compiler has given wrong gradients, and the newest is what pip brings. Too large for CI.
 oldest-torch: $(firstword $(OTHER_TORCHES))
 
 newest-torch: $(lastword $(OTHER_TORCHES))

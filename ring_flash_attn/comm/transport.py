@@ -124,8 +124,9 @@ class Transport:
             self.stranded = True  # Nobody can tell which of them have started.
             raise
         if before_kernel and transfers[0].source.is_cuda:
-            # NCCL's kernel and ours become ready together. Ours would win, and fill the GPU until
-            # its last wave. With a head start NCCL has its place, and our programs flow around it.
+            # NCCL's kernel and ours become ready together. Ours would win, and with a whole
+            # multiprocessor for each program fill the GPU until its last wave. With a head start
+            # NCCL has its place, and our programs flow around it.
             torch.cuda._sleep(_HEAD_START_CYCLES)
         return works
 
@@ -197,8 +198,8 @@ ALONE = Transport()  # This rank by itself, whatever groups exist.
 
 
 def _joins_collectives(backend: Any) -> bool:
-    """Not `supports_coalescing`. The "nccl2" back end claims that too, but joins only sends, and in
-    torch 2.14 the work that it returns does not wait for the collectives."""
+    """Not `supports_coalescing`. The "nccl2" back end claims that too, but by its sources joins
+    only sends, and in torch 2.14 returns a work that may not wait for the collectives."""
     return type(backend).__name__ == "ProcessGroupNCCL"
 
 

@@ -32,7 +32,10 @@ _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 
 @functools.cache
 def registers_are_scarce() -> bool:
-    """Triton copies wgmma's register operands since 3.8, and 3.9's ptxas keeps the copies."""
+    """Triton copies wgmma's register operands since 3.8, and 3.9's ptxas keeps the copies.
+
+    That is CUDA 13.4. The bound is 13.3, which changed how ptxas treats those operands.
+    """
     return TorchVersion(get_ptxas(90).version) >= "13.3"
 
 
