@@ -17,7 +17,6 @@ from tests.support.vendor_stand_in import imitating
 
 pytest.importorskip("triton")
 
-from ring_flash_attn.kernels.hopper import versions
 from ring_flash_attn.kernels.triton import stored
 from tests.support import offline
 
@@ -166,11 +165,7 @@ def test_a_call_that_fails_on_both_back_ends_does_not_retire_hopper(card):
     ],
 )
 @pytest.mark.sweep
-def test_hopper_kernels_keep_their_products_asynchronous(
-    request, size, v_size, dtype, options, may_spill
-):
-    if size == 192 and versions.registers_are_scarce():
-        request.applymarker(pytest.mark.xfail(reason="its backward is serialised", strict=True))
+def test_hopper_kernels_keep_their_products_asynchronous(size, v_size, dtype, options, may_spill):
     kernels = offline.compile_step("hopper", size, v_size, dtype, **options)
     assert not [name for kernel in kernels for name in offline.idle_barriers(kernel)]
     for report in map(offline.inspect, (x for x in kernels if "hopper" in x.src.fn.__module__)):

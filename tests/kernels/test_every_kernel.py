@@ -61,10 +61,10 @@ def test_every_kernel_compiles(monkeypatch):
     assert max(x.metadata.shared for x in kernels) <= offline.SHARED_MEMORY[90] * 1024
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_the_usual_heads_keep_their_products_asynchronous(deterministic):
-    _, _, *backward = offline.compile_step("hopper", 128, 128, BF16, deterministic=deterministic)
-    assert [offline.inspect(x).warnings for x in backward] == [[]] * (1 + deterministic)
+@pytest.mark.parametrize(("size", "deterministic"), [(128, False), (128, True), (192, False)])
+def test_the_usual_heads_keep_their_products_asynchronous(size, deterministic):
+    _, _, *backward = offline.compile_step("hopper", size, 128, BF16, deterministic=deterministic)
+    assert {tuple(offline.inspect(x).warnings) for x in backward} == {()}
 
 
 def test_kept_tensor_maps_are_those_that_triton_would_make():

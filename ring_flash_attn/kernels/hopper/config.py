@@ -74,6 +74,6 @@ def configure(kernel: str, head_dim: int, v_head_dim: int, scoring: Scoring) -> 
         return config(128, 128)
     if widest <= 128:
         return config(128, 64, held=64 if holds and width == 128 else 0, folds=plain)
-    if widest == 192 and plain and not scoring.deterministic:
+    if widest == 192 and holds and not scoring.deterministic:
         return config(128, 64, substeps=2, full=True)
     return config(64, 64, held=min(width, 128) * plain, v_held=min(v_width, 192) * plain)
