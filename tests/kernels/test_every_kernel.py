@@ -64,7 +64,9 @@ def test_every_kernel_compiles(monkeypatch):
 @pytest.mark.parametrize(("size", "deterministic"), [(128, False), (128, True), (192, False)])
 def test_the_usual_heads_keep_their_products_asynchronous(size, deterministic):
     _, _, *backward = offline.compile_step("hopper", size, 128, BF16, deterministic=deterministic)
-    assert {tuple(offline.inspect(x).warnings) for x in backward} == {()}
+    versions = importlib.import_module("ring_flash_attn.kernels.hopper.versions")
+    two_passes = deterministic or (size == 192 and versions.registers_are_scarce())
+    assert [offline.inspect(x).warnings for x in backward] == [[]] * (1 + two_passes)
 
 
 def test_kept_tensor_maps_are_those_that_triton_would_make():
